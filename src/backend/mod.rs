@@ -35,7 +35,7 @@ pub enum Backend {
     Amx,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
-    /// AVX2 and F16C.
+    /// AVX2, F16C and FMA.
     Avx2,
     /// Arm's Advanced SIMD.
     Neon,

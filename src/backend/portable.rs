@@ -2,7 +2,8 @@
 
 use multiversion::multiversion;
 
-use super::kernel::cast::{Narrow, Widen, cast_table, intrinsics};
+use super::kernel::cast::{Narrow, Widen, cast_table};
+use super::kernel::lanes::intrinsics;
 use super::kernel::{self, Area, Direction, Grid, Kernels, Pattern, Rows, Traffic, Vector};
 
 pub const KERNELS: Kernels =

@@ -18,7 +18,7 @@ fn availability_follows_the_cpu() {
         use std::arch::is_x86_feature_detected as has;
         (
             has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
-            has!("avx2") && has!("f16c"),
+            has!("avx2") && has!("f16c") && has!("fma"),
         )
     };
     #[cfg(not(target_arch = "x86_64"))]

@@ -26,6 +26,7 @@ pub fn semantics(mnemonic: Mnemonic) -> Option<Semantics> {
         Vpavgb: 1, Vpavgw: 2 => average;
         Vpmullw: 2, Vpmulld: 4, Vpmullq: 8 => multiply;
         Vpmulhuw: 2 => multiply_high;
+        Vpmaddwd: 4 => multiply_add_halves;
         Vpmuludq: 8 => multiply_low_halves;
         Vpabsb: 1, Vpabsw: 2, Vpabsd: 4, Vpabsq: 8 => absolute;
         Vpminub: 1, Vpminuw: 2, Vpminud: 4, Vpminuq: 8 => least;
@@ -69,6 +70,9 @@ define! {
     multiply = binary(u64::wrapping_mul);
     multiply_high = binary(|a, b| (a * b) >> (8 * W));
     multiply_low_halves = binary(|a, b| (a & ones::<4>()) * (b & ones::<4>()));
+    multiply_add_halves = binary(|a, b| {
+        (signed::<2>(a) * signed::<2>(b) + signed::<2>(a >> 16) * signed::<2>(b >> 16)).cast_unsigned()
+    });
     absolute = unary(|a| signed::<W>(a).unsigned_abs());
     least = binary(u64::min);
     greatest = binary(u64::max);

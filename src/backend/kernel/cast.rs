@@ -1,36 +1,12 @@
 //! Casting rows: each element is widened to f32 and narrowed again, over any width of vector.
 
-use half::f16;
+use std::mem::MaybeUninit;
 
+use super::lanes::Lanes;
 use super::{Rows, Traffic, Vector};
 
-/// A vector of 32-bit lanes. Its methods are `unsafe` on the kernels' terms.
-pub trait Lanes: Copy {
-    const LANES: usize;
-
-    unsafe fn splat(bits: u32) -> Self;
-    unsafe fn load_u32(from: *const u8) -> Self;
-    unsafe fn store_u32(self, to: *mut u8);
-    /// Into the high half of each lane.
-    unsafe fn load_high_u16(from: *const u8) -> Self;
-    /// Each lane must fit.
-    unsafe fn store_u16(self, to: *mut u8);
-    /// The low byte of each lane.
-    unsafe fn store_low_u8(self, to: *mut u8);
-    unsafe fn load_f16(from: *const u8) -> Self;
-    unsafe fn store_f16(self, to: *mut u8);
-
-    unsafe fn and(self, other: Self) -> Self;
-    unsafe fn or(self, other: Self) -> Self;
-    unsafe fn add(self, other: Self) -> Self;
-    unsafe fn max(self, other: Self) -> Self;
-    unsafe fn shift_right(self, bits: i32) -> Self;
-    unsafe fn add_f32(self, other: Self) -> Self;
-    unsafe fn mul_f32(self, other: Self) -> Self;
-    /// `limit` where `self` is NaN.
-    unsafe fn min_f32(self, limit: Self) -> Self;
-    unsafe fn if_nan(self, then: Self, otherwise: Self) -> Self;
-}
+/// The vectors that are narrowed together. Their fp8 codes fill one.
+const BATCH: usize = 4;
 
 /// An element type that can be read as f32.
 pub trait Widen {
@@ -41,7 +17,7 @@ pub trait Widen {
 /// An element type that can be written from f32.
 pub trait Narrow {
     const SIZE: usize;
-    unsafe fn narrow<L: Lanes>(value: L, factor: L, to: *mut u8);
+    unsafe fn narrow<L: Lanes>(values: [L; BATCH], factor: f32, to: *mut u8);
 }
 
 pub struct F32;
@@ -51,7 +27,7 @@ pub struct Bf16;
 pub struct Fp8<const MANTISSA: u32>;
 
 macro_rules! wide_type {
-    ($type:ty, $size:literal, $load:ident, |$value:ident, $to:ident| $store:expr) => {
+    ($type:ty, $size:literal, $load:ident, |$pair:pat_param, $to:ident| $store:expr) => {
         impl Widen for $type {
             const SIZE: usize = $size;
 
@@ -66,85 +42,157 @@ macro_rules! wide_type {
             const SIZE: usize = $size;
 
             #[inline(always)]
-            unsafe fn narrow<L: Lanes>($value: L, _: L, $to: *mut u8) {
-                // SAFETY: the terms are the same.
-                unsafe { $store }
+            unsafe fn narrow<L: Lanes>(values: [L; BATCH], _: f32, to: *mut u8) {
+                for first in [0, 2] {
+                    let $pair = [values[first], values[first + 1]];
+                    let $to = to.wrapping_add(first * L::LANES * $size);
+                    // SAFETY: the terms are the same.
+                    unsafe { $store }
+                }
             }
         }
     };
 }
-wide_type!(F32, 4, load_u32, |value, to| value.store_u32(to));
-wide_type!(F16, 2, load_f16, |value, to| value.store_f16(to));
-wide_type!(Bf16, 2, load_high_u16, |value, to| {
-    // The CPU's own conversion, where it has one, flushes denormals.
-    let odd = value.shift_right(16).and(L::splat(1));
-    let rounded = value.add(L::splat(0x7fff)).add(odd);
-    value.if_nan(value.or(L::splat(0x40_0000)), rounded).shift_right(16).store_u16(to)
+wide_type!(F32, 4, load_u32, |[a, b], to| {
+    a.store_u32(to);
+    b.store_u32(to.add(4 * L::LANES));
 });
+wide_type!(F16, 2, load_f16, |[a, b], to| {
+    a.store_f16(to);
+    b.store_f16(to.add(2 * L::LANES));
+});
+wide_type!(Bf16, 2, load_high_u16, |[a, b], to| L::store_high_u16([round_to_bf16(a), round_to_bf16(b)], to));
+
+/// Leaves the result in the high half. The CPU's own conversion, where it has one, flushes denormals.
+#[inline(always)]
+unsafe fn round_to_bf16<L: Lanes>(value: L) -> L {
+    // SAFETY: the terms are the same.
+    unsafe {
+        let odd = value.shift_right(16).and(L::splat(1));
+        value.if_nan(value.or(L::splat(0x40_0000)), value.add(L::splat(0x7fff)).add(odd))
+    }
+}
+
+impl<const MANTISSA: u32> Fp8<MANTISSA> {
+    const LARGEST: f32 = if MANTISSA == 3 { 448.0 } else { 57344.0 };
+    const LARGEST_CODE: u8 = if MANTISSA == 3 { 0x7e } else { 0x7b };
+    /// The f32 exponent field of the smallest normal value.
+    const LEAST_EXPONENT: u32 = if MANTISSA == 3 { 127 - 6 } else { 127 - 14 };
+
+    /// The code of a value's magnitude, not yet saturated.
+    #[inline(always)]
+    unsafe fn code<L: Lanes>(value: L) -> L {
+        let dropped = 23 - MANTISSA;
+        // Adding a number whose last bit is worth one fp8 step rounds to nearest even, and counts the steps in
+        // the low half of the sum. That half starts out at what cancels the bias of the exponent in the high one.
+        let unbias = (1 << 16) - ((Self::LEAST_EXPONENT + dropped) << MANTISSA);
+        let rounder = (127 + dropped) << 23 | unbias;
+        // The exponent starts at bit 7 of the high half, and belongs just above the code's mantissa.
+        let excess = 7 - MANTISSA;
+        // SAFETY: the terms are the same.
+        unsafe {
+            let binade = value.and(L::splat(0x7f80_0000)).max(L::splat(Self::LEAST_EXPONENT << 23));
+            let sum = binade.mul_add_f32(L::splat(rounder), value.and(L::splat(0x7fff_ffff)));
+            sum.add_halves(1 << excess).shift_right(excess)
+        }
+    }
+}
 
 impl<const MANTISSA: u32> Narrow for Fp8<MANTISSA> {
     const SIZE: usize = 1;
 
     #[inline(always)]
-    unsafe fn narrow<L: Lanes>(value: L, factor: L, to: *mut u8) {
-        // The largest value, and the f32 exponent field of the smallest normal one.
-        let (largest, least_exponent): (f32, u32) =
-            if MANTISSA == 3 { (448.0, 127 - 6) } else { (57344.0, 127 - 14) };
-        let dropped = 23 - MANTISSA;
+    unsafe fn narrow<L: Lanes>(mut values: [L; BATCH], factor: f32, to: *mut u8) {
+        let mut codes = values;
         // SAFETY: the terms are the same.
         unsafe {
-            let largest = L::splat(largest.to_bits());
-            let scaled = value.mul_f32(factor).min_f32(largest);
-            let magnitude = scaled.and(L::splat(0x7fff_ffff)).min_f32(largest);
-            let exponent = magnitude.and(L::splat(0x7f80_0000)).max(L::splat(least_exponent << 23));
-            // Adding a number whose last bit is worth one fp8 step rounds to nearest even, and leaves the count
-            // of steps in the low byte. That byte starts out at what cancels the exponent's bias.
-            let unbias = ((least_exponent + dropped) << MANTISSA).wrapping_neg() & 0xff;
-            let rounder = exponent.add(L::splat(dropped << 23 | unbias));
-            let code = magnitude.add_f32(rounder).add(rounder.shift_right(dropped as i32));
-            code.or(scaled.shift_right(24).and(L::splat(0x80))).store_low_u8(to);
+            for (value, code) in values.iter_mut().zip(&mut codes) {
+                *value = value.mul_f32(L::splat(factor.to_bits())).min_f32(L::splat(Self::LARGEST.to_bits()));
+                *code = Self::code(*value);
+            }
+            let signs = L::to_bytes(values).and(L::splat(0x8080_8080));
+            L::to_bytes(codes).min_u8(Self::LARGEST_CODE).or(signs).store_bytes(to);
         }
     }
 }
 
 #[inline(always)]
 pub unsafe fn cast<V: Vector, L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+    let (len, batch) = (rows.bytes / From::SIZE, BATCH * L::LANES);
+    // SAFETY: the terms are the same. Rows of whole batches get a loop that has nothing else in it.
+    unsafe {
+        if L::LANES == 1 {
+            // The compiler vectorises single lanes better if they are not batched.
+            cast_rows::<V, L, From, To>(rows, 0, len, traffic)
+        } else if len.is_multiple_of(batch) {
+            cast_rows::<V, L, From, To>(rows, len / batch, 0, traffic)
+        } else {
+            cast_rows::<V, L, From, To>(rows, len / batch, len % batch, traffic)
+        }
+    }
+}
+
+/// A row is `batches` batches, and then `rest` elements.
+#[inline(always)]
+unsafe fn cast_rows<V: Vector, L: Lanes, From: Widen, To: Narrow>(
+    rows: &Rows,
+    batches: usize,
+    rest: usize,
+    traffic: &mut Traffic,
+) {
     let Rows { from, to, count, bytes, factor } = *rows;
-    let len = bytes / From::SIZE;
-    let whole = len - len % L::LANES;
     for row in 0..count {
-        let (from, to) = (from.at(row, 0), to.at(row, 0));
+        let (mut from, mut to) = (from.at(row, 0), to.at(row, 0));
         // SAFETY: the caller vouches for the CPU and for each row, and every access ends within the row.
         unsafe {
-            for at in (0..len / L::LANES).map(|vector| vector * L::LANES) {
-                To::narrow(
-                    From::widen::<L>(from.add(at * From::SIZE)),
-                    L::splat(factor.to_bits()),
-                    to.add(at * To::SIZE),
-                );
+            for _ in 0..batches {
+                let mut values = [L::splat(0); BATCH];
+                for value in &mut values {
+                    *value = From::widen(from);
+                    from = from.add(L::LANES * From::SIZE);
+                }
+                To::narrow(values, factor, to);
+                to = to.add(BATCH * L::LANES * To::SIZE);
             }
-            if whole < len {
+            cast_unbatched::<L, From, To>(from, to, rest / L::LANES, factor);
+            let whole = rest - rest % L::LANES;
+            if whole < rest {
                 cast_singly::<From, To>(
                     from.add(whole * From::SIZE),
                     to.add(whole * To::SIZE),
-                    len - whole,
+                    rest - whole,
                     factor,
                 );
             }
             // A cast takes about as long as two copies of its f32 form.
-            traffic.pace::<V>(4 * len);
+            traffic.pace::<V>(4 * bytes / From::SIZE);
+        }
+    }
+}
+
+/// Narrows a batch of copies of each vector, which the compiler works out once, and keeps the first.
+#[inline(always)]
+unsafe fn cast_unbatched<L: Lanes, From: Widen, To: Narrow>(
+    from: *const u8,
+    to: *mut u8,
+    vectors: usize,
+    factor: f32,
+) {
+    for at in (0..vectors).map(|vector| vector * L::LANES) {
+        let mut narrowed = MaybeUninit::<[L; BATCH]>::uninit();
+        // SAFETY: the caller vouches for the CPU and for the vectors. No type is wider than a lane.
+        unsafe {
+            let value: L = From::widen(from.add(at * From::SIZE));
+            To::narrow([value; BATCH], factor, narrowed.as_mut_ptr().cast());
+            to.add(at * To::SIZE).copy_from_nonoverlapping(narrowed.as_ptr().cast(), L::LANES * To::SIZE);
         }
     }
 }
 
 #[inline(never)]
 unsafe fn cast_singly<From: Widen, To: Narrow>(from: *const u8, to: *mut u8, len: usize, factor: f32) {
-    for at in 0..len {
-        // SAFETY: the caller vouches for `len` elements on each side.
-        unsafe {
-            To::narrow(From::widen::<u32>(from.add(at * From::SIZE)), factor.to_bits(), to.add(at * To::SIZE))
-        }
-    }
+    // SAFETY: the caller vouches for `len` elements on each side.
+    unsafe { cast_unbatched::<u32, From, To>(from, to, len, factor) }
 }
 
 /// The `cast` entry of a backend's table, given its kernel, which is generic over the two types.
@@ -172,41 +220,3 @@ macro_rules! cast_table {
     };
 }
 pub(crate) use cast_table;
-
-/// Trait methods that each consist of one `unsafe` expression.
-macro_rules! intrinsics {
-    ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? { $body:expr })*) => {$(
-        #[inline(always)]
-        #[allow(unused_unsafe)]
-        unsafe fn $name($($parameters)*) $(-> $result)? {
-            // SAFETY: the caller vouches for the CPU's features and for one vector of memory.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(crate) use intrinsics;
-
-/// One lane, for the ends of rows and for loops that the compiler vectorises.
-impl Lanes for u32 {
-    const LANES: usize = 1;
-
-    intrinsics! {
-        fn splat(bits: u32) -> Self { bits }
-        fn load_u32(from: *const u8) -> Self { from.cast::<u32>().read() }
-        fn store_u32(self, to: *mut u8) { to.cast::<u32>().write(self) }
-        fn load_high_u16(from: *const u8) -> Self { u32::from(from.cast::<u16>().read()) << 16 }
-        fn store_u16(self, to: *mut u8) { to.cast::<u16>().write(self as u16) }
-        fn store_low_u8(self, to: *mut u8) { to.write(self as u8) }
-        fn load_f16(from: *const u8) -> Self { from.cast::<f16>().read().to_f32_const().to_bits() }
-        fn store_f16(self, to: *mut u8) { to.cast::<f16>().write(f16::from_f32_const(f32::from_bits(self))) }
-        fn and(self, other: Self) -> Self { self & other }
-        fn or(self, other: Self) -> Self { self | other }
-        fn add(self, other: Self) -> Self { self.wrapping_add(other) }
-        fn max(self, other: Self) -> Self { Ord::max(self, other) }
-        fn shift_right(self, bits: i32) -> Self { self >> bits }
-        fn add_f32(self, other: Self) -> Self { (f32::from_bits(self) + f32::from_bits(other)).to_bits() }
-        fn mul_f32(self, other: Self) -> Self { (f32::from_bits(self) * f32::from_bits(other)).to_bits() }
-        fn min_f32(self, limit: Self) -> Self { if f32::from_bits(self) < f32::from_bits(limit) { self } else { limit } }
-        fn if_nan(self, then: Self, otherwise: Self) -> Self { if f32::from_bits(self).is_nan() { then } else { otherwise } }
-    }
-}

@@ -3,7 +3,8 @@
 use std::arch::x86_64::*;
 
 use super::avx2;
-use crate::backend::kernel::cast::{Lanes, cast_table, intrinsics};
+use crate::backend::kernel::cast::cast_table;
+use crate::backend::kernel::lanes::{Lanes, intrinsics};
 use crate::backend::kernel::{
     self, Area, Direction, Grid, Kernels, Patch, Pattern, Rows, Shuffle, Traffic, Vector,
 };
@@ -52,8 +53,15 @@ impl Lanes for __m512i {
         fn load_high_u16(from: *const u8) -> Self {
             _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))
         }
-        fn store_u16(self, to: *mut u8) { _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(self)) }
-        fn store_low_u8(self, to: *mut u8) { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self)) }
+        fn store_high_u16([a, b]: [Self; 2], to: *mut u8) {{
+            let halves = _mm512_packus_epi32(a.shift_right(16), b.shift_right(16));
+            _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), halves).store(to)
+        }}
+        fn to_bytes([a, b, c, d]: [Self; 4]) -> Self { _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d)) }
+        fn store_bytes(self, to: *mut u8) {{
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm512_permutexvar_epi32(order, self).store(to)
+        }}
         fn load_f16(from: *const u8) -> Self { bits(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
         fn store_f16(self, to: *mut u8) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats(self)))
@@ -62,9 +70,13 @@ impl Lanes for __m512i {
         fn or(self, other: Self) -> Self { _mm512_or_si512(self, other) }
         fn add(self, other: Self) -> Self { _mm512_add_epi32(self, other) }
         fn max(self, other: Self) -> Self { _mm512_max_epu32(self, other) }
-        fn shift_right(self, bits: i32) -> Self { _mm512_srl_epi32(self, _mm_cvtsi32_si128(bits)) }
-        fn add_f32(self, other: Self) -> Self { bits(_mm512_add_ps(floats(self), floats(other))) }
+        fn min_u8(self, limit: u8) -> Self { _mm512_min_epu8(self, _mm512_set1_epi8(limit as i8)) }
+        fn shift_right(self, bits: u32) -> Self { _mm512_srl_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
+        fn add_halves(self, weight: u8) -> Self { _mm512_madd_epi16(self, Self::splat(1 << 16 | u32::from(weight))) }
         fn mul_f32(self, other: Self) -> Self { bits(_mm512_mul_ps(floats(self), floats(other))) }
+        fn mul_add_f32(self, factor: Self, term: Self) -> Self {
+            bits(_mm512_fmadd_ps(floats(self), floats(factor), floats(term)))
+        }
         fn min_f32(self, limit: Self) -> Self { bits(_mm512_min_ps(floats(self), floats(limit))) }
         fn if_nan(self, then: Self, otherwise: Self) -> Self {
             _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(floats(self), floats(self)), otherwise, then)
