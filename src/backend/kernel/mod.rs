@@ -17,7 +17,7 @@ pub use rows::Rows;
 pub use setup::Saved;
 pub use setup::{Setup, SetupGuard};
 pub use shuffle::{Area, Patch, Shuffle, ShuffleKernel};
-pub use traffic::{Runs, Traffic};
+pub use traffic::{Meter, Runs, Traffic};
 
 use crate::DType;
 

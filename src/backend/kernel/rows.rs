@@ -1,6 +1,6 @@
 //! Copying rows.
 
-use super::{Grid, Traffic, Vector};
+use super::{Grid, Meter, Traffic, Vector};
 
 /// Rows to copy or cast, in order. A row may be its own destination, or that of a later row.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +44,7 @@ pub unsafe fn copy<V: Vector, const STREAM: bool>(rows: &Rows, traffic: &mut Tra
 #[inline(always)]
 unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, traffic: &mut Traffic) {
     let Rows { mut from, mut to, count, .. } = *rows;
+    let mut meter = Meter::new(traffic);
     for _ in 0..count {
         let mut at = 0;
         // SAFETY: the caller vouches for the CPU and for each row, and every access ends at or before `bytes`.
@@ -59,7 +60,7 @@ unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, tr
                 copy_vector::<V, STREAM>(from, to, at.min(bytes - V::BYTES));
                 at += V::BYTES;
             }
-            traffic.pace::<V>(bytes);
+            meter.count::<V>(bytes);
         }
         (from, to) = (from.skip(1), to.skip(1));
     }

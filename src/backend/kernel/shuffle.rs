@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Direction, Grid, Pattern, Traffic, Vector};
+use super::{Direction, Grid, Meter, Pattern, Traffic, Vector};
 
 /// Straight-line code that rearranges `TOKENS` by `CHANNELS` elements of `SIZE` bytes.
 pub trait Patch {
@@ -68,6 +68,7 @@ impl Shuffle {
 #[inline(always)]
 pub unsafe fn patches<V: Vector, P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
     let Area { packed, rows, tokens: Range { start, end }, channels } = *area;
+    let mut meter = Meter::new(traffic);
     let mut token = start;
     while token < end {
         let mut channel = 0;
@@ -80,7 +81,7 @@ pub unsafe fn patches<V: Vector, P: Patch, const STREAM: bool>(area: &Area, traf
                     Direction::Pack => P::apply::<STREAM>(rows, packed),
                     Direction::Unpack => P::apply::<STREAM>(packed, rows),
                 }
-                traffic.pace::<V>(P::TOKENS * P::CHANNELS * P::SIZE);
+                meter.count::<V>(P::TOKENS * P::CHANNELS * P::SIZE);
             }
             channel += P::CHANNELS;
         }

@@ -14,6 +14,9 @@ const WAYS: usize = 3;
 /// The bytes that are streamed at a time.
 const BURST: usize = 4 * LINE;
 
+/// Reporting work more often costs instructions, and less often sends the traffic in bursts that stall.
+const QUANTUM: usize = 512;
+
 /// A task with more runs than this leaves the rest to the hardware prefetcher.
 const MAX_RUNS: usize = 16;
 
@@ -274,6 +277,36 @@ impl Traffic {
         if cursor.at == cursor.end && !cursor.next_run() {
             cursor.due = IDLE;
         }
+    }
+}
+
+/// Counts a kernel's work in a register, and reports it a [`QUANTUM`] at a time.
+pub struct Meter<'a> {
+    traffic: &'a mut Traffic,
+    unreported: usize,
+}
+
+impl<'a> Meter<'a> {
+    #[inline(always)]
+    pub fn new(traffic: &'a mut Traffic) -> Self {
+        Self { traffic, unreported: 0 }
+    }
+
+    /// It is `unsafe` on the kernels' terms.
+    #[inline(always)]
+    pub unsafe fn count<V: Vector>(&mut self, bytes: usize) {
+        self.unreported += bytes;
+        if self.unreported >= QUANTUM {
+            // SAFETY: the terms are the same.
+            unsafe { self.traffic.pace::<V>(std::mem::take(&mut self.unreported)) }
+        }
+    }
+}
+
+impl Drop for Meter<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.traffic.work += self.unreported;
     }
 }
 
