@@ -1,12 +1,10 @@
 //! Running one thread's tasks, each while the next is being fetched.
 
-use super::kernel::{Grid, Kernels, LINE, Rows, SetupGuard, Traffic};
+use super::kernel::{Kernels, SetupGuard, Traffic};
+use super::pipeline::{self, Parts, Pipeline};
 use super::scratch::Scratch;
 use super::task::{BlockTask, Task, TileTask};
-use super::{Route, pipeline, scalar};
-
-/// A block is copied in rows this long, between which the traffic moves on.
-const COPY_ROW: usize = 512;
+use super::{Route, scalar};
 
 pub(crate) struct Mover<'a> {
     /// Held back until the task after it is known.
@@ -28,7 +26,7 @@ impl<'a> Mover<'a> {
     /// # Safety
     ///
     /// The task's tiles must stay valid, and untouched by other threads, until then. What a streaming task
-    /// writes, no other task may touch.
+    /// writes, no other may touch until a task has settled.
     pub unsafe fn push(&mut self, task: Task<'a>) {
         if self.pending.is_some() {
             pipeline::prefetch::expect(&task, &mut self.traffic);
@@ -46,9 +44,11 @@ impl<'a> Mover<'a> {
         // SAFETY: the caller of `push` vouched for the task.
         unsafe {
             match &self.pending.take() {
-                Some(Task::Tile(task)) => {
-                    let scratch = self.prepare(task.route, task.tokens.len(), scratch_bytes(task));
-                    self.move_tile(task, scratch);
+                Some(Task::Tiles { first, heads, settles }) => {
+                    self.move_tiles(first, *heads);
+                    if *settles {
+                        self.settle();
+                    }
                 }
                 Some(Task::Block(task)) => self.move_block(task),
                 None => {}
@@ -74,75 +74,58 @@ impl<'a> Mover<'a> {
         self.scratch.reserve(scratch_bytes)
     }
 
-    /// Completes all that the active kernels have begun.
     fn switch_to(&mut self, next: Option<&'static Kernels>) {
-        self.flush();
-        self.traffic.fence();
+        self.settle();
         self.active = next;
         self.setup = None;
     }
 
-    fn flush(&mut self) {
-        if let Some(flush) =
-            self.active.and_then(|kernels| kernels.flush).filter(|_| self.traffic.is_draining())
-        {
+    /// Completes every store that has begun.
+    fn settle(&mut self) {
+        if let Some(kernels) = self.active {
             // SAFETY: a route's kernels can run here, and the scratch that they stream from is still alive.
-            unsafe { flush(&mut self.traffic) };
+            unsafe { kernels.finish_draining(&mut self.traffic) };
         }
+        self.traffic.fence();
     }
 
-    unsafe fn move_tile(&mut self, task: &TileTask, scratch: *mut u8) {
-        // SAFETY: the caller vouches for the task and for its scratch.
+    unsafe fn move_tiles(&mut self, first: &TileTask, heads: usize) {
+        let (route, tiles) = (first.route, (0..heads).map(|head| first.shifted(head)));
+        // SAFETY: the caller vouches for the tiles, and they all need the scratch that the first does.
         unsafe {
-            match &task.route.vectorised {
-                Some(route) => pipeline::run(task, route, scratch, &mut self.traffic),
-                None => scalar::move_tile(task, scratch),
+            if let Some(steps) = &route.vectorised {
+                let parts = Parts::of(first);
+                let scratch = self.prepare(route, first.tokens.len(), parts.bytes());
+                let mut pipeline = Pipeline::new(route, steps, &mut self.traffic, scratch, parts);
+                tiles.for_each(|tile| pipeline.move_tile(&tile));
+            } else {
+                let stage = self.prepare(route, 0, first.bytes());
+                for tile in tiles {
+                    scalar::read_tile(&tile, stage);
+                    scalar::write_tile(&tile, stage);
+                }
             }
         }
     }
 
-    /// Copies the block aside, and writes its tiles from the copy.
+    /// Stages all the block's tiles, and only then writes them.
     unsafe fn move_block(&mut self, task: &BlockTask) {
-        let for_tile = task
-            .tiles(std::ptr::null_mut())
-            .next()
-            .map_or(0, |tile| scratch_bytes(&tile))
-            .next_multiple_of(LINE);
-        let scratch = self.prepare(
-            task.route,
-            usize::MAX,
-            for_tile + task.stretches().map(|(_, len)| len).sum::<usize>(),
-        );
-        self.flush();
-        // SAFETY: the caller vouches for the block. The scratch holds what each tile needs, then the copy.
+        let scratch = self.prepare(task.route, usize::MAX, task.bytes());
+        self.settle();
+        let staged = || {
+            task.tiles().enumerate().map(|(index, tile)| (scratch.wrapping_add(index * tile.bytes()), tile))
+        };
+        // SAFETY: the caller vouches for the block. The scratch is free, and has a stage for each tile.
         unsafe {
-            let copy = scratch.add(for_tile);
-            let mut to = copy;
-            for (from, len) in task.stretches() {
-                self.copy(from, to, len);
-                to = to.add(len);
+            if let Some(steps) = &task.route.vectorised {
+                let mut pipeline = Pipeline::new(task.route, steps, &mut self.traffic, scratch, Parts::NONE);
+                staged().for_each(|(stage, tile)| pipeline.read_tile(&tile, stage));
+                // What was staged last is the likeliest to be in the nearer caches.
+                staged().rev().for_each(|(stage, tile)| pipeline.write_tile(&tile, stage));
+            } else {
+                staged().for_each(|(stage, tile)| scalar::read_tile(&tile, stage));
+                staged().for_each(|(stage, tile)| scalar::write_tile(&tile, stage));
             }
-            task.tiles(copy).for_each(|tile| self.move_tile(&tile, scratch));
         }
     }
-
-    unsafe fn copy(&mut self, from: *mut u8, to: *mut u8, len: usize) {
-        let mut done = 0;
-        // SAFETY: the caller vouches for `len` bytes at both addresses, and the active kernels can run here.
-        unsafe {
-            if let Some(kernels) = self.active {
-                let [from, to] = [from, to].map(|start| Grid { start, stride: COPY_ROW });
-                (kernels.copy)(
-                    &Rows { from, to, count: len / COPY_ROW, bytes: COPY_ROW, factor: 1.0 },
-                    &mut self.traffic,
-                );
-                done = len - len % COPY_ROW;
-            }
-            to.add(done).copy_from_nonoverlapping(from.add(done), len - done);
-        }
-    }
-}
-
-fn scratch_bytes(task: &TileTask) -> usize {
-    if task.route.vectorised.is_some() { pipeline::scratch_bytes(task) } else { scalar::scratch_bytes(task) }
 }

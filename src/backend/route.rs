@@ -52,6 +52,11 @@ impl Route {
         Ok(Self { backend, from, to, factors, vectorised })
     }
 
+    /// In place, block ids name blocks of this size.
+    pub fn larger_block_size(&self) -> usize {
+        self.from.shape().block_size.max(self.to.shape().block_size)
+    }
+
     pub(super) fn casts(&self) -> bool {
         self.from.dtype() != self.to.dtype()
     }

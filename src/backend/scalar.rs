@@ -4,52 +4,62 @@ use half::{bf16, f16};
 
 use super::task::TileTask;
 use crate::DType;
+use crate::format::Half;
 
-pub(super) fn scratch_bytes(task: &TileTask) -> usize {
-    task.tokens.len() * task.route.to.shape().row() * task.route.to.dtype().size()
-}
-
-/// Reads all the task's elements into `scratch`, and only then writes them, so it also works in place.
+/// Reads the task's live elements into `stage`, in the destination's type.
 ///
 /// # Safety
 ///
-/// The task's tiles must be valid, and `scratch` must hold [`scratch_bytes`].
-pub(super) unsafe fn move_tile(task: &TileTask, scratch: *mut u8) {
+/// The task's source must be valid, and `stage` must hold its [`bytes`](TileTask::bytes).
+pub(super) unsafe fn read_tile(task: &TileTask, stage: *mut u8) {
     let (from, to, shape) = (&task.route.from, &task.route.to, task.route.to.shape());
     let (from_size, to_size) = (from.dtype().size(), to.dtype().size());
-    let staged = |half, index: usize, channel| {
-        scratch.wrapping_add((index * shape.row() + half as usize * shape.key_dim + channel) * to_size)
-    };
-
     for &half in shape.halves() {
         for segment in task.segments() {
             let tile = task.source_tile(half, segment.block);
             for (index, token) in (segment.done..).zip(segment.tokens) {
                 for channel in 0..shape.channels(half) {
-                    // SAFETY: the element is in the source tile, and its place is in the scratch.
+                    // SAFETY: the element is in the source tile, and its place is in the stage.
                     unsafe {
                         let bits =
                             read(tile.add(from.offset_in_tile(half, token, channel) * from_size), from_size);
                         let bits = cast(bits, from.dtype(), to.dtype(), task.route.factors[half]);
-                        write(staged(half, index, channel), to_size, bits);
+                        write(staged(task, stage, half, index, channel), to_size, bits);
                     }
                 }
             }
         }
     }
+}
+
+/// Writes the task's tokens.
+///
+/// # Safety
+///
+/// The task's destination must be valid, and [`read_tile`] must have filled `stage`.
+pub(super) unsafe fn write_tile(task: &TileTask, stage: *mut u8) {
+    let (to, shape, to_size) = (&task.route.to, task.route.to.shape(), task.route.to.dtype().size());
     for &half in shape.halves() {
         let tile = task.destination_tile(half);
         for (index, token) in task.tokens.clone().enumerate() {
             for channel in 0..shape.channels(half) {
-                // SAFETY: live elements were staged above, and the element is in the destination tile.
+                // SAFETY: live elements were staged, and the element is in the destination tile.
                 unsafe {
-                    let bits =
-                        if index < task.live { read(staged(half, index, channel), to_size) } else { 0 };
+                    let bits = if index < task.live {
+                        read(staged(task, stage, half, index, channel), to_size)
+                    } else {
+                        0
+                    };
                     write(tile.add(to.offset_in_tile(half, token, channel) * to_size), to_size, bits);
                 }
             }
         }
     }
+}
+
+fn staged(task: &TileTask, stage: *mut u8, half: Half, index: usize, channel: usize) -> *mut u8 {
+    let (shape, size) = (task.route.to.shape(), task.route.to.dtype().size());
+    stage.wrapping_add((index * shape.row() + half as usize * shape.key_dim + channel) * size)
 }
 
 unsafe fn read(at: *const u8, size: usize) -> u32 {

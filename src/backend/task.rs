@@ -3,16 +3,22 @@
 use std::ops::Range;
 
 use super::Route;
-use crate::Format;
 use crate::format::Half;
 use crate::plan::Spans;
+use crate::{Format, Shape};
 
 /// The start of the keys' buffer and of the values' buffer, which may be the same.
 pub(crate) type Starts = [*mut u8; 2];
 
 #[derive(Debug)]
 pub(crate) enum Task<'a> {
-    Tile(TileTask<'a>),
+    /// `first`, and the same for the heads after it: `heads` in all.
+    Tiles {
+        first: TileTask<'a>,
+        heads: usize,
+        /// Whether a later task may write the same bytes as this one or an earlier one that streamed.
+        settles: bool,
+    },
     Block(BlockTask<'a>),
 }
 
@@ -64,6 +70,17 @@ pub(super) struct Segment {
 }
 
 impl TileTask<'_> {
+    /// The same task, `heads` further on.
+    pub(super) fn shifted(&self, heads: usize) -> Self {
+        let (source_head, head) = (self.source_head + heads, self.head + heads);
+        Self { source_head, head, tokens: self.tokens.clone(), ..*self }
+    }
+
+    /// The size of the task's tokens in the destination's type.
+    pub(super) fn bytes(&self) -> usize {
+        self.tokens.len() * self.route.to.shape().row() * self.route.to.dtype().size()
+    }
+
     /// The task, cut into tasks of `len` tokens.
     pub(super) fn chunks(&self, len: usize) -> impl DoubleEndedIterator<Item = Self> {
         let count = if len >= self.tokens.len() { 1 } else { self.tokens.len().div_ceil(len) };
@@ -114,32 +131,31 @@ impl<'a> BlockTask<'a> {
         })
     }
 
-    /// The tasks that write the block from `copy`, which holds its stretches one after the other.
-    pub(super) fn tiles(&self, copy: *mut u8) -> impl Iterator<Item = TileTask<'a>> {
-        let (shape, size) = (self.route.to.shape(), self.route.to.dtype().size());
-        let [keys, values] = *self.spans;
-        let values_at = if keys == values { 0 } else { keys.len };
-        // Shifted so that the source format finds its first blocks in the copy.
-        let source = [
-            copy.wrapping_sub(keys.start * size),
-            copy.wrapping_add(values_at * size).wrapping_sub(values.start * size),
-        ];
-        let blocks = (self.route.from.shape().block_size / shape.block_size).max(1);
-        (0..blocks).flat_map(move |index| {
-            let first = index * shape.block_size;
-            (0..shape.heads).map(move |head| TileTask {
+    /// A task for each tile that is written. None may write until all have read.
+    pub(super) fn tiles(&self) -> impl DoubleEndedIterator<Item = TileTask<'a>> + ExactSizeIterator {
+        let Shape { heads, block_size, .. } = self.route.to.shape();
+        let blocks = self.route.larger_block_size() / block_size;
+        (0..blocks * heads).map(move |index| {
+            let (part, head) = (index / heads, index % heads);
+            let block = self.block * blocks + part;
+            TileTask {
                 route: self.route,
-                source,
+                source: self.cache,
                 source_blocks: None,
                 source_head: head,
-                first,
-                live: self.live.saturating_sub(first).min(shape.block_size),
+                first: block * block_size,
+                live: self.live.saturating_sub(part * block_size).min(block_size),
                 destination: self.cache,
-                block: self.block * blocks + index,
+                block,
                 head,
-                tokens: 0..shape.block_size,
-                mode: Mode::Cached,
-            })
+                tokens: 0..block_size,
+                mode: Mode::InPlace,
+            }
         })
+    }
+
+    /// The size of all its tiles.
+    pub(super) fn bytes(&self) -> usize {
+        self.stretches().map(|(_, len)| len).sum()
     }
 }

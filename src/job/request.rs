@@ -84,7 +84,7 @@ impl<'a> Request<'a> {
         if from != to {
             return moves();
         }
-        let larger = if source.block_size > destination.block_size { source } else { destination };
+        let larger = if source.block_size == plan.route.larger_block_size() { source } else { destination };
         let capacity = capacity(to, &larger, "cache", self.tokens)?;
         check_repeats(from, to, self.tokens.unwrap_or(capacity), larger.block_size, |_| true)
     }

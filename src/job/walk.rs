@@ -5,12 +5,16 @@ use std::ops::Range;
 use super::distinct;
 use super::layer::Layer;
 use super::request::{Blocks, Checked};
+use crate::Stores;
 use crate::backend::{BlockTask, Mode, Task, TileTask};
 use crate::plan::Unit;
-use crate::{Layout, Stores};
 
 /// A plain block can be as long as a prompt, so it is written in chunks to keep the scratch small.
 const CHUNK_TOKENS: usize = 64;
+
+/// Neighbouring heads share a task while they read no more than this. That spreads the cost of starting one,
+/// and what is prefetched still fits any second-level cache.
+const TASK_BYTES: usize = 32 << 10;
 
 /// Smaller jobs are likely to be read again before they leave the caches.
 const STREAM_FROM_BYTES: usize = 4 << 20;
@@ -37,17 +41,17 @@ impl<'a> Layer<'a> {
 
     /// Hands `run` the tasks of `parts`, in a job of `job_bytes`.
     pub fn walk(&self, parts: Range<usize>, job_bytes: usize, mut run: impl FnMut(Task<'a>)) {
+        let mode = self.mode(job_bytes);
         let blocks = match self.request {
             Checked::Blocks(blocks) => blocks,
-            Checked::Slots(slots) => return self.walk_slots(slots, parts, run),
+            Checked::Slots(slots) => return self.walk_slots(slots, parts, mode, run),
         };
-        let (mode, each) = (self.mode(job_bytes), self.parts_in_block());
+        let each = self.parts_in_block();
         let positions = parts.start / each..parts.end.div_ceil(each);
         let mut visit = |position: usize| {
             let first = position * each;
-            for part in parts.start.max(first)..parts.end.min(first + each) {
-                run(self.task(&blocks, position, part - first, mode));
-            }
+            let own = parts.start.saturating_sub(first)..each.min(parts.end - first);
+            self.walk_block(&blocks, position, own, mode, &mut run);
         };
         if blocks.repeats {
             distinct::scan(&blocks.to[..positions.end], |position, repeated| {
@@ -71,15 +75,17 @@ impl<'a> Layer<'a> {
 
     /// The tokens in each block of the destination list.
     fn listed_block_size(&self) -> usize {
-        let destination = self.plan.destination().shape().block_size;
-        if self.unit.is_some() { destination.max(self.plan.source().shape().block_size) } else { destination }
+        if self.unit.is_some() {
+            self.plan.route.larger_block_size()
+        } else {
+            self.plan.destination().shape().block_size
+        }
     }
 
     /// The most tokens in one task. Only rows that stay where they are can be cut up in place.
     fn chunk_tokens(&self) -> usize {
         let (source, destination) = (self.plan.source(), self.plan.destination());
-        let divisible =
-            destination.layout() == Layout::Plain && (self.unit.is_none() || source.same_rows(destination));
+        let divisible = !destination.is_packed() && (self.unit.is_none() || source.same_rows(destination));
         if divisible { CHUNK_TOKENS } else { destination.shape().block_size }
     }
 
@@ -90,47 +96,83 @@ impl<'a> Layer<'a> {
         }
     }
 
-    fn task(&self, blocks: &Blocks<'a>, position: usize, part: usize, mode: Mode) -> Task<'a> {
+    /// The heads in one task of so many tokens.
+    fn task_heads(&self, tokens: usize) -> usize {
+        let source = self.plan.source();
+        (TASK_BYTES / (source.shape().row() * source.dtype().size()) / tokens).max(1)
+    }
+
+    /// `parts` count within the block, through the heads of one chunk and then those of the next.
+    fn walk_block(
+        &self,
+        blocks: &Blocks<'a>,
+        position: usize,
+        parts: Range<usize>,
+        mode: Mode,
+        run: &mut impl FnMut(Task<'a>),
+    ) {
         let (block, block_size) = (blocks.to[position], self.listed_block_size());
         if let Some(Unit::Block(spans)) = self.unit {
             let live = blocks.tokens.saturating_sub(position * block_size).min(block_size);
             let (route, cache) = (&self.plan.route, self.destination.starts());
-            return Task::Block(BlockTask { route, cache, spans, block, live });
+            return run(Task::Block(BlockTask { route, cache, spans, block, live }));
         }
-        let (chunk, head) = (part / self.plan.heads.count, part % self.plan.heads.count);
-        let start = chunk * self.chunk_tokens();
-        let tokens = start..block_size.min(start + self.chunk_tokens());
-        let first = position * block_size + start;
-        let live = blocks.tokens.saturating_sub(first).min(tokens.len());
-        Task::Tile(TileTask {
-            source_blocks: Some(blocks.from),
-            live,
-            mode,
-            ..self.tile(head, first, block, tokens)
-        })
+        let (all_heads, chunk) = (self.plan.heads.count, self.chunk_tokens());
+        let most_heads = self.task_heads(chunk.min(block_size));
+        let mut part = parts.start;
+        while part < parts.end {
+            let (start, head) = (part / all_heads * chunk, part % all_heads);
+            let (tokens, at) = (start..block_size.min(start + chunk), position * block_size + start);
+            let live = blocks.tokens.saturating_sub(at).min(tokens.len());
+            let first = TileTask {
+                source_blocks: Some(blocks.from),
+                live,
+                ..self.tile(head, at, block, tokens, mode)
+            };
+            let heads = most_heads.min(all_heads - head).min(parts.end - part);
+            run(Task::Tiles { first, heads, settles: false });
+            part += heads;
+        }
     }
 
-    /// Each run of consecutive slots within a block is one task for each head.
-    fn walk_slots(&self, slots: &[i64], heads: Range<usize>, mut run: impl FnMut(Task<'a>)) {
+    /// Takes each run of consecutive slots within a block through the heads.
+    fn walk_slots(&self, slots: &[i64], heads: Range<usize>, mode: Mode, mut run: impl FnMut(Task<'a>)) {
         let block_size = self.plan.destination().shape().block_size;
-        let mut first = 0;
-        while let Some(&slot) = slots.get(first) {
+        let chunk = self.chunk_tokens().min(block_size);
+        let mut at = 0;
+        while let Some(&slot) = slots.get(at) {
             let Ok(index) = usize::try_from(slot) else {
-                first += 1;
+                at += 1;
                 continue;
             };
             let (block, start) = (index / block_size, index % block_size);
-            let room = (block_size - start).min(self.chunk_tokens());
-            let len = slots[first..].iter().zip(slot..).take(room).take_while(|&(&a, b)| a == b).count();
-            for head in heads.clone() {
-                run(Task::Tile(self.tile(head, first, block, start..start + len)));
+            let room = (block_size - start).min(chunk);
+            let len = slots[at..].iter().zip(slot..).take(room).take_while(|&(&a, b)| a == b).count();
+            // Part of a packed tile is not whole cache lines, so it cannot stream.
+            let mode = if len == chunk { mode } else { Mode::Cached };
+            let most_heads = self.task_heads(len);
+            for head in heads.clone().step_by(most_heads) {
+                let left = heads.end - head;
+                run(Task::Tiles {
+                    first: self.tile(head, at, block, start..start + len, mode),
+                    heads: left.min(most_heads),
+                    // A later run may have the same slots.
+                    settles: mode == Mode::Streaming && left <= most_heads,
+                });
             }
-            first += len;
+            at += len;
         }
     }
 
     /// The task that fills `tokens` of one tile from the source's own tokens, starting at `first`.
-    fn tile(&self, head: usize, first: usize, block: usize, tokens: Range<usize>) -> TileTask<'a> {
+    fn tile(
+        &self,
+        head: usize,
+        first: usize,
+        block: usize,
+        tokens: Range<usize>,
+        mode: Mode,
+    ) -> TileTask<'a> {
         TileTask {
             route: &self.plan.route,
             source: self.source.starts(),
@@ -142,7 +184,7 @@ impl<'a> Layer<'a> {
             block,
             head: self.plan.heads.to + head,
             tokens,
-            mode: Mode::Cached,
+            mode,
         }
     }
 }

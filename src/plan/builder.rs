@@ -15,7 +15,7 @@ pub enum Stores {
     Auto,
     /// Always write through the caches.
     Cached,
-    /// Bypass the caches wherever the backend can. Slot writes never do: attention reads them next.
+    /// Bypass the caches wherever the backend can. Slot writes do so where they fill a whole block.
     Streaming,
 }
 

@@ -110,9 +110,9 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
         ("quantise", quantize(copy(plain, Cache { dtype: F8E4M3, ..amx })), 2 * tile),
         ("from unpaged", call(unpaged, amx, Target::Mapped(vec![0], ids())), 2 * tile),
         ("to unpaged", call(amx, unpaged, Target::Mapped(ids(), vec![0])), 2 * tile),
-        ("slots", Case::new(unpaged, amx, slots), 2 * tile),
-        ("token-major in place", in_place(token_major, amx), (heads + 1) * tile),
-        ("small blocks in place", in_place(small_blocks, amx), (heads + 1) * tile),
+        ("slots", Case { stores: Stores::Streaming, ..Case::new(unpaged, amx, slots) }, 2 * tile),
+        ("token-major in place", in_place(token_major, amx), heads * tile),
+        ("small blocks in place", in_place(small_blocks, amx), heads * tile),
     ]
 }
 

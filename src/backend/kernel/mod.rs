@@ -35,10 +35,20 @@ pub struct Kernels {
     /// A copy with streaming stores, for destination rows that are whole cache lines.
     pub stream: Option<RowsKernel>,
     pub cast: fn(from: DType, to: DType) -> RowsKernel,
-    /// Streams out all that the traffic still holds. `None` where there are no streaming stores.
+    /// For [`finish_draining`](Self::finish_draining). `None` where there are no streaming stores.
     pub flush: Option<unsafe fn(&mut Traffic)>,
     /// Must be in force on the thread that runs any of these.
     pub setup: Option<Setup>,
+}
+
+impl Kernels {
+    /// Streams out all that the traffic still holds. It is `unsafe` on the kernels' terms.
+    pub unsafe fn finish_draining(&self, traffic: &mut Traffic) {
+        if let Some(flush) = self.flush.filter(|_| traffic.is_draining()) {
+            // SAFETY: the terms are the same.
+            unsafe { flush(traffic) };
+        }
+    }
 }
 
 /// Memory in some [`Pattern`], with the stride in bytes.

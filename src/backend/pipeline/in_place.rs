@@ -9,9 +9,6 @@ use crate::{Format, Layout};
 /// first-level cache from being read.
 const CHUNK_BYTES: usize = 16 << 10;
 
-/// Every key panel is this many tokens wide, or a divisor of it.
-const PANEL_TOKENS: usize = 16;
-
 impl Pipeline<'_> {
     pub(super) unsafe fn in_place(&mut self, task: &TileTask) {
         let (from, to) = (&self.route.from, &self.route.to);
@@ -103,12 +100,9 @@ impl Pipeline<'_> {
     }
 
     fn chunk_tokens(&self) -> usize {
-        let keys = &self.steps.destination[Keys];
-        let patch = keys
-            .shuffle
-            .filter(|_| self.route.to.layout() != Layout::Vec)
-            .map_or(1, |shuffle| shuffle.tokens);
-        let step = patch.max(PANEL_TOKENS);
+        // Keys that slide must end on a panel, or the chunk would write beyond its own bytes.
+        let patch = self.steps.destination[Keys].shuffle.map_or(1, |shuffle| shuffle.tokens);
+        let step = self.route.to.layout().panels().map_or(1, |panels| patch.max(panels.width));
         (CHUNK_BYTES / (self.row_bytes(Keys) + self.row_bytes(Values))).max(1).next_multiple_of(step)
     }
 }

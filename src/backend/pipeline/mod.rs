@@ -3,6 +3,7 @@
 //! Keys and values each pass through plain rows: they are *gathered* from the source (unshuffled, cast, and
 //! padded with zeros), and then *emitted* in the destination's pattern. A step with nothing to do is left out.
 
+mod block;
 mod in_place;
 mod out_of_place;
 mod parts;
@@ -14,34 +15,38 @@ use super::route::{Route, Side, Vectorised};
 use super::task::{Mode, Segment, TileTask};
 use crate::format::Half;
 use parts::Part;
+pub use parts::Parts;
 
-/// One task under way. Its `unsafe` methods need what [`run`] needs, and valid rows where they take some. The
-/// `task` that they take is that one, or a chunk of it.
-struct Pipeline<'a> {
+/// A route's tiles under way. Its `unsafe` methods need valid tiles of that route, and valid rows where they
+/// take some.
+pub struct Pipeline<'a> {
     route: &'a Route,
     steps: &'a Vectorised,
     traffic: &'a mut Traffic,
     scratch: *mut u8,
-    boundaries: [usize; 5],
+    parts: Parts,
 }
 
-pub fn scratch_bytes(task: &TileTask) -> usize {
-    let [.., end] = parts::boundaries(task);
-    end
-}
+impl<'a> Pipeline<'a> {
+    /// # Safety
+    ///
+    /// `steps` must be the route's. `scratch` must hold `parts`, and stay valid until the traffic has drained.
+    pub unsafe fn new(
+        route: &'a Route,
+        steps: &'a Vectorised,
+        traffic: &'a mut Traffic,
+        scratch: *mut u8,
+        parts: Parts,
+    ) -> Self {
+        Self { route, steps, traffic, scratch, parts }
+    }
 
-/// # Safety
-///
-/// The task's tiles must be valid, and `steps` must be its route's. `scratch` must hold [`scratch_bytes`], and
-/// stay valid until the traffic is flushed.
-pub unsafe fn run(task: &TileTask, steps: &Vectorised, scratch: *mut u8, traffic: &mut Traffic) {
-    let boundaries = parts::boundaries(task);
-    let mut pipeline = Pipeline { route: task.route, steps, traffic, scratch, boundaries };
-    // SAFETY: the terms are the same.
-    unsafe { if task.mode == Mode::InPlace { pipeline.in_place(task) } else { pipeline.out_of_place(task) } }
-}
+    /// The pipeline's parts must be the task's.
+    pub unsafe fn move_tile(&mut self, task: &TileTask) {
+        // SAFETY: the terms are the same.
+        unsafe { if task.mode == Mode::InPlace { self.in_place(task) } else { self.out_of_place(task) } }
+    }
 
-impl Pipeline<'_> {
     fn halves(&self) -> &'static [Half] {
         self.route.to.shape().halves()
     }
@@ -78,20 +83,13 @@ impl Pipeline<'_> {
 
     /// A part of the scratch, free to be written.
     unsafe fn claim(&mut self, part: Part, stride: usize) -> Grid {
-        let (start, end) = (self.boundaries[part as usize], self.boundaries[part as usize + 1]);
-        let grid = Grid { start: self.scratch.wrapping_add(start), stride };
-        if self.traffic.is_draining_from(grid.start, end - start) {
-            // SAFETY: the terms are the same.
-            unsafe { self.flush() };
+        let part = self.parts.range(part);
+        let grid = Grid { start: self.scratch.wrapping_add(part.start), stride };
+        if self.traffic.is_draining_from(grid.start, part.len()) {
+            // SAFETY: the route's kernels can run here.
+            unsafe { self.steps.kernels.finish_draining(self.traffic) };
         }
         grid
-    }
-
-    unsafe fn flush(&mut self) {
-        if let Some(flush) = self.steps.kernels.flush {
-            // SAFETY: the route's kernels can run here.
-            unsafe { flush(self.traffic) };
-        }
     }
 
     /// Fills `to` with a row for each of the task's tokens, in the destination's type.

@@ -25,7 +25,7 @@ impl Pipeline<'_> {
         for &half in self.halves() {
             let (way, tile) = (self.way(task, half), task.destination_tile(half));
             // SAFETY: the tiles and the scratch are valid. Only a task that fills its runs streams, and no
-            // other task writes them.
+            // other task writes them until it has settled.
             unsafe {
                 let Way::Drain(runs) = way else {
                     self.write(task, half, way, tile);
@@ -37,7 +37,7 @@ impl Pipeline<'_> {
                 } else {
                     self.write(task, half, Way::Cached, image.start);
                 }
-                self.flush();
+                self.steps.kernels.finish_draining(self.traffic);
                 self.traffic.start_draining(image.start, runs);
             }
         }

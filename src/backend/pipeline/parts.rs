@@ -1,5 +1,7 @@
 //! How a task divides its scratch.
 
+use std::ops::Range;
+
 use crate::backend::kernel::LINE;
 use crate::backend::task::{Mode, TileTask};
 use crate::format::Half;
@@ -23,20 +25,36 @@ impl From<Half> for Part {
 }
 
 /// Where each part starts, in bytes, and then where the last one ends.
-pub(super) fn boundaries(task: &TileTask) -> [usize; 5] {
-    let (from, to) = (&task.route.from, &task.route.to);
-    let (shape, from_size, to_size) = (to.shape(), from.dtype().size(), to.dtype().size());
-    let widest = shape.key_dim.max(shape.value_dim);
-    let rows = [
-        (task.mode != Mode::Cached, shape.key_dim * to_size),
-        (task.mode != Mode::Cached, shape.value_dim * to_size),
-        (task.mode != Mode::InPlace && to.is_packed(), widest * to_size),
-        (from.is_packed() && from_size != to_size, widest * from_size),
-    ];
-    let mut boundaries = [0; 5];
-    for (index, (needed, row)) in rows.into_iter().enumerate() {
-        let bytes = if needed { task.tokens.len() * row } else { 0 };
-        boundaries[index + 1] = boundaries[index] + bytes.next_multiple_of(LINE);
+#[derive(Clone, Copy)]
+pub struct Parts([usize; 5]);
+
+impl Parts {
+    pub const NONE: Self = Self([0; 5]);
+
+    pub fn of(task: &TileTask) -> Self {
+        let (from, to) = (&task.route.from, &task.route.to);
+        let (shape, from_size, to_size) = (to.shape(), from.dtype().size(), to.dtype().size());
+        let widest = shape.key_dim.max(shape.value_dim);
+        let rows = [
+            (task.mode != Mode::Cached, shape.key_dim * to_size),
+            (task.mode != Mode::Cached, shape.value_dim * to_size),
+            (task.mode != Mode::InPlace && to.is_packed(), widest * to_size),
+            (from.is_packed() && from_size != to_size, widest * from_size),
+        ];
+        let mut boundaries = [0; 5];
+        for (index, (needed, row)) in rows.into_iter().enumerate() {
+            let bytes = if needed { task.tokens.len() * row } else { 0 };
+            boundaries[index + 1] = boundaries[index] + bytes.next_multiple_of(LINE);
+        }
+        Self(boundaries)
     }
-    boundaries
+
+    pub fn bytes(&self) -> usize {
+        let [.., end] = self.0;
+        end
+    }
+
+    pub(super) fn range(&self, part: Part) -> Range<usize> {
+        self.0[part as usize]..self.0[part as usize + 1]
+    }
 }
