@@ -66,6 +66,7 @@ impl Case {
             slots(r, 1024);
             dtypes(r, Bf16, F8E4M3);
         }),
+        case("slots-50", |r| slots(r, 50)),
         case("slots-1", |r| slots(r, 1)),
         case("f32-in-place", |r| stored_as(r, F32, Layout::Vec)),
         case("fp8-in-place", |r| stored_as(r, F8E4M3, r.to.layout)),

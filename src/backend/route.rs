@@ -34,6 +34,8 @@ pub(super) struct Side {
     stride: usize,
     /// The best kernel whose patches fit, if any.
     pub shuffle: Option<&'static Shuffle>,
+    /// The one whose patches have the fewest tokens, for those that the best leaves over.
+    pub narrow_shuffle: Option<&'static Shuffle>,
 }
 
 impl Route {
@@ -81,10 +83,9 @@ impl Side {
                 && tokens.is_multiple_of(shuffle.tokens)
                 && channels.is_multiple_of(shuffle.channels)
         };
-        let shuffle = (pattern != Pattern::Rows)
-            .then(|| kernels.shuffles.iter().copied().flatten().find(fits))
-            .flatten();
-        Self { pattern, direction, size, stride: stride * size, shuffle }
+        let fitting = || kernels.shuffles.iter().copied().flatten().filter(fits);
+        let (shuffle, narrow_shuffle) = (fitting().next(), fitting().min_by_key(|shuffle| shuffle.tokens));
+        Self { pattern, direction, size, stride: stride * size, shuffle, narrow_shuffle }
     }
 
     pub fn is_rows(&self) -> bool {

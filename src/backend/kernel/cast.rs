@@ -3,10 +3,14 @@
 use std::mem::MaybeUninit;
 
 use super::lanes::Lanes;
-use super::{Rows, Traffic, Vector};
+use super::traffic::prefetch_near;
+use super::{Grid, LINE, Rows, Traffic, Vector};
 
 /// The vectors that are narrowed together. Their fp8 codes fill one.
 const BATCH: usize = 4;
+
+/// A cast has too long a chain of steps for the CPU to load the next rows early by itself.
+const ROWS_AHEAD: usize = 2;
 
 /// An element type that can be read as f32.
 pub trait Widen {
@@ -141,11 +145,15 @@ unsafe fn cast_rows<V: Vector, L: Lanes, From: Widen, To: Narrow>(
     traffic: &mut Traffic,
 ) {
     let Rows { from, to, count, bytes, factor } = *rows;
+    let stride = from.stride;
     for row in 0..count {
         let (mut from, mut to) = (from.at(row, 0), to.at(row, 0));
         // SAFETY: the caller vouches for the CPU and for each row, and every access ends within the row.
         unsafe {
             for _ in 0..batches {
+                for line in 0..BATCH * L::LANES * From::SIZE / LINE {
+                    prefetch_near(Grid { start: from, stride }.at(ROWS_AHEAD, line * LINE));
+                }
                 let mut values = [L::splat(0); BATCH];
                 for value in &mut values {
                     *value = From::widen(from);

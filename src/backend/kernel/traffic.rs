@@ -329,3 +329,14 @@ fn prefetch(address: *const u8) {
     // Elsewhere the hardware prefetcher is left to itself, until a measurement shows better.
     let _ = address;
 }
+
+/// Asks for a line to be brought into the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}

@@ -9,7 +9,7 @@ mod out_of_place;
 mod parts;
 pub mod prefetch;
 
-use super::kernel::{Area, Grid, Rows, Traffic};
+use super::kernel::{Area, Grid, Rows, Shuffle, Traffic};
 use super::portable;
 use super::route::{Route, Side, Vectorised};
 use super::task::{Mode, Segment, TileTask};
@@ -148,11 +148,28 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    /// Gives the whole patches of an area to the side's kernel, and the tokens around them to the portable loop.
+    /// Gives the area to the side's kernels, as far as it has whole patches, and the rest to the portable loop.
     unsafe fn shuffle(&mut self, side: &Side, area: &Area) {
+        // SAFETY: each kernel is the side's, and each part is in the area.
+        unsafe {
+            for edge in self.shuffle_patches(side.shuffle, area) {
+                for rest in self.shuffle_patches(side.narrow_shuffle, &edge) {
+                    portable::shuffle(side.pattern, side.direction, side.size, &rest, self.traffic);
+                }
+            }
+        }
+    }
+
+    /// Moves the whole patches of an area, and gives what is left before and after them.
+    #[inline]
+    unsafe fn shuffle_patches<'b>(
+        &mut self,
+        shuffle: Option<&Shuffle>,
+        area: &'b Area,
+    ) -> impl Iterator<Item = Area> + use<'b> {
         let (start, end) = (area.tokens.start, area.tokens.end);
         let mut patched = end..end;
-        if let Some(shuffle) = side.shuffle {
+        if let Some(shuffle) = shuffle {
             let mask = shuffle.tokens - 1;
             if (start + mask) & !mask < end & !mask {
                 patched = (start + mask) & !mask..end & !mask;
@@ -160,13 +177,9 @@ impl<'a> Pipeline<'a> {
                 unsafe { (shuffle.run)(&area.part(patched.clone()), self.traffic) };
             }
         }
-        for edge in [start..patched.start, patched.end..end] {
-            if !edge.is_empty() {
-                // SAFETY: the tokens are in the area.
-                unsafe {
-                    portable::shuffle(side.pattern, side.direction, side.size, &area.part(edge), self.traffic)
-                };
-            }
-        }
+        [start..patched.start, patched.end..end]
+            .into_iter()
+            .filter(|edge| !edge.is_empty())
+            .map(|edge| area.part(edge))
     }
 }
