@@ -1,6 +1,8 @@
 //! Running plans: checking memory and requests, and walking the tiles.
 
 mod buffer;
+#[cfg(feature = "rayon")]
+mod claims;
 mod distinct;
 mod layer;
 mod piece;

@@ -21,25 +21,29 @@ pub struct Piece<'a> {
 impl Piece<'_> {
     /// Does this piece's work on the calling thread.
     pub fn run(self) {
-        run(&self.layers, self.parts);
+        run(&self.layers, [self.parts]);
     }
 }
 
 /// All the parts of any job.
-pub(super) const WHOLE: Range<usize> = 0..usize::MAX;
+pub(super) const WHOLE: [Range<usize>; 1] = [Range { start: 0, end: usize::MAX }];
 
 fn total(layers: &[Layer], size: impl Fn(&Layer) -> usize) -> usize {
     layers.iter().map(size).fold(0, usize::saturating_add)
 }
 
+pub(super) fn parts(layers: &[Layer]) -> usize {
+    total(layers, |layer| layer.parts())
+}
+
 /// How many pieces the layers are worth cutting into.
 pub(super) fn worthwhile(layers: &[Layer]) -> usize {
-    (total(layers, |layer| layer.bytes()) / MIN_PIECE_BYTES).min(total(layers, |layer| layer.parts())).max(1)
+    (total(layers, |layer| layer.bytes()) / MIN_PIECE_BYTES).min(parts(layers)).max(1)
 }
 
 pub(super) fn split(layers: Vec<Layer>, at_most: usize) -> Vec<Piece> {
     let count = worthwhile(&layers).min(at_most.max(1));
-    let parts = total(&layers, |layer| layer.parts());
+    let parts = parts(&layers);
     let boundary = |piece: usize| piece * (parts / count) + piece.min(parts % count);
     let layers = Arc::new(layers);
     (0..count)
@@ -47,20 +51,22 @@ pub(super) fn split(layers: Vec<Layer>, at_most: usize) -> Vec<Piece> {
         .collect()
 }
 
-/// Runs `parts`, which the caller alone must hold.
-pub(super) fn run(layers: &[Layer], parts: Range<usize>) {
+/// Runs ranges of parts, which the caller alone must hold. Each is fetched while the one before ends.
+pub(super) fn run(layers: &[Layer], ranges: impl IntoIterator<Item = Range<usize>>) {
     let bytes = total(layers, |layer| layer.bytes());
     let mut mover = Mover::new();
-    let mut first = 0usize;
-    for layer in layers {
-        let end = first.saturating_add(layer.parts());
-        let own = parts.start.clamp(first, end) - first..parts.end.clamp(first, end) - first;
-        if !own.is_empty() {
-            // SAFETY: `Layer::new` checked that the buffers hold their formats, that the request is within
-            // them, and that written memory is in no other buffer. Different parts write different tiles.
-            layer.walk(own, bytes, |task| unsafe { mover.push(task) });
+    for parts in ranges {
+        let mut first = 0usize;
+        for layer in layers {
+            let end = first.saturating_add(layer.parts());
+            let own = parts.start.clamp(first, end) - first..parts.end.clamp(first, end) - first;
+            if !own.is_empty() {
+                // SAFETY: `Layer::new` checked that the buffers hold their formats, that the request is within
+                // them, and that written memory is in no other buffer. Different parts write different tiles.
+                layer.walk(own, bytes, |task| unsafe { mover.push(task) });
+            }
+            first = end;
         }
-        first = end;
     }
     mover.finish();
 }

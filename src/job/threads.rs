@@ -2,14 +2,11 @@
 
 use std::cell::Cell;
 use std::num::NonZero;
-use std::sync::Mutex;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Job, Piece, piece};
-
-/// Threads that fall behind leave their later pieces to the others.
-const PIECES_PER_THREAD: usize = 4;
+use super::claims::Claims;
+use super::{Job, piece};
 
 thread_local! {
     /// Each caller has its own, so none waits for another's job, and the helpers share their caller's cores.
@@ -33,8 +30,8 @@ impl Job<'_> {
         match team.helpers(threads - 1) {
             None => self.run(),
             Some(pool) => {
-                let pieces = Mutex::new(self.split(threads * PIECES_PER_THREAD).into_iter());
-                let work = || std::iter::from_fn(|| pieces.lock().ok()?.next()).for_each(Piece::run);
+                let claims = Claims::new(piece::parts(&self.layers), threads);
+                let work = || piece::run(&self.layers, std::iter::from_fn(|| claims.next()));
                 pool.in_place_scope(|scope| {
                     (1..threads).for_each(|_| scope.spawn(|_| work()));
                     work();

@@ -10,7 +10,7 @@ use std::{mem, ptr, vec};
 use kvpack::{Job, Piece};
 
 /// Threads that fall behind leave their later pieces to the others.
-const PIECES_PER_THREAD: usize = 4;
+const PIECES_PER_THREAD: usize = 8;
 /// Until a job is large enough to be worth looking for a runtime.
 const ASSUMED_THREADS: usize = 16;
 /// Where to look if the runtime is not in the global scope. Going through torch finds the one that it uses,
