@@ -11,8 +11,8 @@ pub const ORACLE_TESTS: Tests<fn()> = named![the_oracle_gives_known_codes];
 
 const INPUTS: usize = 1 << 16;
 
-/// Rows that fill vectors, and rows too short for any.
-const ROW_LENGTHS: [usize; 2] = [128, 2];
+/// Rows that fill batches of vectors, rows of single vectors, and rows too short for any.
+const ROW_LENGTHS: [usize; 3] = [128, 16, 2];
 
 /// A cast whose keys and whose values both count through all the inputs `rounds` times.
 fn counting(from: DType, to: DType, cast: Cast, dim: usize, rounds: usize) -> Case {

@@ -9,7 +9,7 @@ use kvpack_model::{Cache, Case, Form, Placement, Target};
 use crate::{Tests, named};
 
 pub const TESTS: Tests<fn(Backend)> =
-    named![packing, unpacking, casting, partial_blocks_and_slots, regrouping];
+    named![packing, unpacking, casting, partial_blocks_and_slots, rewritten_slots, regrouping];
 
 /// `(block_size, key_dim, value_dim)`: whole vectors, narrower ones, and rows shorter than any.
 const TILES: [(usize, usize, usize); 4] = [(32, 64, 64), (16, 20, 48), (8, 4, 8), (3, 5, 1)];
@@ -67,7 +67,7 @@ fn casting(backend: Backend) {
     let rounding =
         [(F16, Bf16), (Bf16, F16), (Bf16, F32), (F32, F16)].map(|(from, to)| (from, to, Cast::Round));
     for (from, to, cast) in rounding.into_iter().chain([(Bf16, F8E4M3, quantize), (F32, F8E4M3, quantize)]) {
-        for dim in [1, 7, 8, 17, 32, 63] {
+        for dim in [1, 7, 8, 17, 32, 63, 64, 87] {
             let shape = Shape::unpaged(8, 1, dim);
             let case = first_block(Cache::fused(from, shape), Cache::fused(to, shape));
             with_both_stores(backend, &Case { cast: Some(cast), ..case });
@@ -83,6 +83,18 @@ fn partial_blocks_and_slots(backend: Backend) {
             Cache { shape: Shape { block_size: tokens, ..packed.shape }, layout: Layout::Plain, ..packed };
         with_both_stores(backend, &first_block(source, packed));
         at_both_ends(backend, &Case::new(source, packed, Target::Slots((1..=tokens as i64).collect())));
+    }
+}
+
+/// A whole block streams, perhaps during later work, and must not land on top of a later write.
+fn rewritten_slots(backend: Backend) {
+    for packed in packed_tiles(&[Bf16]) {
+        let whole = 0..packed.shape.block_size as i64;
+        let slots: Vec<_> = whole.clone().chain(whole.clone()).chain([whole.end - 1]).collect();
+        let shape = Shape { block_size: slots.len(), ..packed.shape };
+        let source = Cache { dtype: F16, shape, layout: Layout::Plain, ..packed };
+        let case = Case::new(source, packed, Target::Slots(slots));
+        with_both_stores(backend, &Case { cast: Some(Cast::Round), ..case });
     }
 }
 
