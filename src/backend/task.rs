@@ -16,7 +16,7 @@ pub(crate) enum Task<'a> {
     Tiles {
         first: TileTask<'a>,
         heads: usize,
-        /// Whether a later task may write the same bytes as this one or an earlier one that streamed.
+        /// Whether all streamed stores must be complete after this task, since a later one may write the same bytes.
         settles: bool,
     },
     Block(BlockTask<'a>),
@@ -25,7 +25,7 @@ pub(crate) enum Task<'a> {
 /// How a tile is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// Over its own source.
+    /// Over its own source, or its block's.
     InPlace,
     Cached,
     Streaming,

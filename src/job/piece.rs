@@ -62,7 +62,8 @@ pub(super) fn run(layers: &[Layer], ranges: impl IntoIterator<Item = Range<usize
             let own = parts.start.clamp(first, end) - first..parts.end.clamp(first, end) - first;
             if !own.is_empty() {
                 // SAFETY: `Layer::new` checked that the buffers hold their formats, that the request is within
-                // them, and that written memory is in no other buffer. Different parts write different tiles.
+                // them, and that written memory is in no other buffer. Different parts write different tiles,
+                // and a run of slots that streams settles before the next.
                 layer.walk(own, bytes, |task| unsafe { mover.push(task) });
             }
             first = end;

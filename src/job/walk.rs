@@ -16,8 +16,14 @@ const CHUNK_TOKENS: usize = 64;
 /// and what is prefetched still fits any second-level cache.
 const TASK_BYTES: usize = 32 << 10;
 
+/// More heads than this, with keys and values apart, are more runs than can be prefetched.
+const TASK_HEADS: usize = 8;
+
 /// Smaller jobs are likely to be read again before they leave the caches.
 const STREAM_FROM_BYTES: usize = 4 << 20;
+
+/// Each streamed run of slots waits for its stores, which costs a shorter one more than streaming saves.
+const STREAM_FROM_SLOTS: usize = 16;
 
 impl<'a> Layer<'a> {
     /// The number of parts. Different parts may run at the same time.
@@ -65,10 +71,12 @@ impl<'a> Layer<'a> {
     }
 
     fn mode(&self, job_bytes: usize) -> Mode {
+        let short_runs = matches!(self.request, Checked::Slots(_))
+            && self.plan.destination().shape().block_size < STREAM_FROM_SLOTS;
         match self.plan.stores {
             _ if self.unit.is_some() => Mode::InPlace,
             Stores::Streaming => Mode::Streaming,
-            Stores::Auto if job_bytes >= STREAM_FROM_BYTES => Mode::Streaming,
+            Stores::Auto if job_bytes >= STREAM_FROM_BYTES && !short_runs => Mode::Streaming,
             Stores::Auto | Stores::Cached => Mode::Cached,
         }
     }
@@ -99,7 +107,9 @@ impl<'a> Layer<'a> {
     /// The heads in one task of so many tokens.
     fn task_heads(&self, tokens: usize) -> usize {
         let source = self.plan.source();
-        (TASK_BYTES / (source.shape().row() * source.dtype().size()) / tokens).max(1)
+        // A packed tile is fetched whole.
+        let tokens = if source.is_packed() { tokens.max(source.shape().block_size) } else { tokens };
+        (TASK_BYTES / (source.shape().row() * source.dtype().size()) / tokens).clamp(1, TASK_HEADS)
     }
 
     /// `parts` count within the block, through the heads of one chunk and then those of the next.
@@ -148,7 +158,7 @@ impl<'a> Layer<'a> {
             let (block, start) = (index / block_size, index % block_size);
             let room = (block_size - start).min(chunk);
             let len = slots[at..].iter().zip(slot..).take(room).take_while(|&(&a, b)| a == b).count();
-            // Part of a packed tile is not whole cache lines, so it cannot stream.
+            // Only the longest runs stream: part of a packed tile is not whole cache lines.
             let mode = if len == chunk { mode } else { Mode::Cached };
             let most_heads = self.task_heads(len);
             for head in heads.clone().step_by(most_heads) {

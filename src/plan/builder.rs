@@ -15,7 +15,7 @@ pub enum Stores {
     Auto,
     /// Always write through the caches.
     Cached,
-    /// Bypass the caches wherever the backend can. Slot writes do so where they fill a whole block.
+    /// Bypass the caches wherever the backend can. Short runs of slots never do.
     Streaming,
 }
 

@@ -172,7 +172,7 @@ unsafe fn cast_rows<V: Vector, L: Lanes, From: Widen, To: Narrow>(
                     factor,
                 );
             }
-            // A cast takes about as long as two copies of its f32 form.
+            // A cast takes about as long as a copy of its f32 form.
             traffic.pace::<V>(4 * bytes / From::SIZE);
         }
     }

@@ -30,7 +30,8 @@ pub(super) fn shape(choices: &mut Choices) -> Shape {
         _ => (choices.pick(&[16, 64, 1, 5]), choices.pick(&[576, 64, 9]), 0),
     };
     let tiles = (ELEMENT_BUDGET / (block_size * (key_dim + value_dim))).max(1);
-    let heads = if value_dim == 0 { 1 } else { choices.within(1..=tiles.min(4)) };
+    let most_heads = if value_dim == 0 { 1 } else { choices.pick(&[4, 4, 4, 20]) };
+    let heads = choices.within(1..=tiles.min(most_heads));
     let most_blocks = choices.pick(&[4, 4, 4, 40]);
     let blocks = choices.within(1..=(tiles / heads).min(most_blocks));
     Shape { blocks, heads, block_size, key_dim, value_dim }
