@@ -2,7 +2,8 @@
 
 use multiversion::multiversion;
 
-use super::kernel::cast::{Narrow, Widen, cast_table};
+use super::kernel::cast::cast_table;
+use super::kernel::element::{Narrow, Widen};
 use super::kernel::lanes::intrinsics;
 use super::kernel::{self, Area, Direction, Grid, Kernels, Pattern, Rows, Traffic, Vector};
 

@@ -4,6 +4,7 @@
 //! argument describes is valid, and source and destination do not overlap unless it says that they may.
 
 pub mod cast;
+pub mod element;
 pub mod lanes;
 mod pattern;
 pub mod rows;

@@ -19,7 +19,7 @@ macro_rules! compile_kernels {
         }
 
         #[target_feature(enable = $features)]
-        unsafe fn cast<From: kernel::cast::Widen, To: kernel::cast::Narrow>(
+        unsafe fn cast<From: kernel::element::Widen, To: kernel::element::Narrow>(
             rows: &Rows,
             traffic: &mut Traffic,
         ) {
