@@ -3,8 +3,8 @@
 use std::mem::MaybeUninit;
 
 use super::element::{BATCH, Narrow, Widen};
+use super::hint::prefetch_near;
 use super::lanes::Lanes;
-use super::traffic::prefetch_near;
 use super::{Grid, LINE, Rows, Traffic, Vector};
 
 /// A cast has too long a chain of steps for the CPU to load the next rows early by itself.

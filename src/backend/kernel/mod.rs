@@ -5,6 +5,7 @@
 
 pub mod cast;
 pub mod element;
+mod hint;
 pub mod lanes;
 mod pattern;
 pub mod rows;

@@ -4,6 +4,7 @@
 //! kernel therefore reports its progress here, and in step with it the next task's source is prefetched and
 //! the last result is streamed out.
 
+use super::hint::{drops_prefetches, prefetch};
 use super::{LINE, Vector};
 
 /// Prefetches go to this many parts of a tile side by side, a line each at a time. The hardware follows each
@@ -11,11 +12,14 @@ use super::{LINE, Vector};
 /// An odd count keeps the parts out of each other's cache sets.
 const WAYS: usize = 3;
 
+/// How often a line is asked for where the CPU [drops prefetches](drops_prefetches).
+const TRIES: usize = 4;
+
 /// The bytes that are streamed at a time.
 const BURST: usize = 4 * LINE;
 
 /// Reporting work more often costs instructions, and less often sends the traffic in bursts that stall.
-const QUANTUM: usize = 512;
+const QUANTUM: usize = 1024;
 
 /// A task with more runs than this leaves the rest to the hardware prefetcher.
 const MAX_RUNS: usize = 16;
@@ -125,6 +129,8 @@ pub struct Traffic {
     fetch: Cursor,
     /// From each way of the cursor's runs to the next.
     spacing: usize,
+    /// Whether each prefetch is issued [`TRIES`] times.
+    insists: bool,
     /// The first `waiting` are still to be fetched, last first, each with its spacing.
     queue: [(Runs, usize); MAX_RUNS],
     waiting: usize,
@@ -141,6 +147,7 @@ impl Traffic {
             work: 0,
             fetch,
             spacing: 0,
+            insists: drops_prefetches(),
             queue: [(Runs::NONE, 0); MAX_RUNS],
             waiting: 0,
             drain,
@@ -241,8 +248,11 @@ impl Traffic {
     #[inline(always)]
     fn fetch_burst(&mut self) {
         let cursor = &mut self.fetch;
-        for way in 0..WAYS {
-            prefetch(cursor.at.wrapping_add(way * self.spacing));
+        let (at, spacing) = (cursor.at, self.spacing);
+        let ask = || (0..WAYS).for_each(|way| prefetch(at.wrapping_add(way * spacing)));
+        ask();
+        if self.insists {
+            (1..TRIES).for_each(|_| ask());
         }
         cursor.at = cursor.at.wrapping_add(LINE);
         cursor.due += cursor.interval;
@@ -316,27 +326,4 @@ unsafe fn stream<V: Vector>(from: *const u8, to: *mut u8, bytes: usize) {
         // SAFETY: the caller vouches for the CPU, and for `bytes` at both addresses.
         unsafe { V::load(from.add(vector * V::BYTES)).stream(to.add(vector * V::BYTES)) }
     }
-}
-
-/// Asks for a line to be brought into the second-level cache, which leaves the first to the current tile.
-#[inline(always)]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    // Elsewhere the hardware prefetcher is left to itself, until a measurement shows better.
-    let _ = address;
-}
-
-/// Asks for a line to be brought into the first-level cache.
-#[inline(always)]
-pub fn prefetch_near(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    let _ = address;
 }

@@ -1,34 +1,53 @@
 //! What to prefetch for a task.
 
+use std::ops::Range;
+
+use crate::Format;
 use crate::backend::kernel::{Runs, Traffic};
-use crate::backend::task::{Segment, Task, TileTask};
+use crate::backend::task::{Mode, Task, TileTask};
 use crate::format::Half;
 
 /// Fewer tokens than this touch too little of a tile to be worth fetching it.
 const MIN_TOKENS: usize = 8;
 
-/// Has the traffic fetch what `task` will read. Fetching what it will write as well gains nothing.
+/// Has the traffic fetch what `task` will read, and what it will write with ordinary stores.
 pub fn expect(task: &Task, traffic: &mut Traffic) {
     traffic.stop_fetching();
     match task {
         Task::Block(task) => task.stretches().for_each(|(start, len)| traffic.want(Runs::single(start, len))),
-        Task::Tiles { first, heads, .. } if first.live >= MIN_TOKENS => {
-            first.segments().for_each(|segment| want(first, *heads, segment, traffic))
-        }
+        Task::Tiles { first, heads, .. } if first.live >= MIN_TOKENS => want_tiles(first, *heads, traffic),
         Task::Tiles { .. } => return,
     }
     traffic.start_fetching();
 }
 
-fn want(task: &TileTask, heads: usize, segment: Segment, traffic: &mut Traffic) {
-    let format = &task.route.from;
+fn want_tiles(task: &TileTask, heads: usize, traffic: &mut Traffic) {
+    let (from, to) = (&task.route.from, &task.route.to);
+    for segment in task.segments() {
+        want(from, |half| task.source_tile(half, segment.block), segment.tokens, heads, traffic);
+    }
+    // A packed tile is fetched whole, which pays only if much of it is written.
+    let writes_enough = !to.is_packed() || 2 * task.tokens.len() >= to.shape().block_size;
+    if task.mode == Mode::Cached && writes_enough {
+        want(to, |half| task.destination_tile(half), task.tokens.clone(), heads, traffic);
+    }
+}
+
+/// Asks for `tokens` of a tile, and of those after it: `heads` in all.
+fn want(
+    format: &Format,
+    tile: impl Fn(Half) -> *mut u8,
+    tokens: Range<usize>,
+    heads: usize,
+    traffic: &mut Traffic,
+) {
     let (shape, size) = (format.shape(), format.dtype().size());
     // In a packed tile a range of tokens is spread all over.
-    let tokens = if format.is_packed() { 0..shape.block_size } else { segment.tokens };
+    let tokens = if format.is_packed() { 0..shape.block_size } else { tokens };
     let mut want_rows = |half, channels: usize| {
         let (strides, len) = (format.strides(half), channels * size);
         let stride = if format.is_packed() { len } else { strides.token * size };
-        let start = task.source_tile(half, segment.block).wrapping_add(tokens.start * stride);
+        let start = tile(half).wrapping_add(tokens.start * stride);
         let (rows, spacing) = (Runs::new(start, len, tokens.len(), stride), strides.head * size);
         if rows.len == spacing {
             // The longer a run, the more the hardware prefetcher helps.
