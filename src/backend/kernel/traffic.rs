@@ -13,7 +13,7 @@ use super::{LINE, Vector};
 const WAYS: usize = 3;
 
 /// How often a line is asked for where the CPU [drops prefetches](drops_prefetches).
-const TRIES: usize = 4;
+const TRIES: usize = 3;
 
 /// The bytes that are streamed at a time.
 const BURST: usize = 4 * LINE;
