@@ -26,17 +26,22 @@ enum Prefetch {
     Off,
     L1(usize),
     L2(usize),
+    /// Into L2, three times over, for CPUs that drop prefetches.
+    Thrice(usize),
 }
 
 impl Loop {
     pub fn candidates(floor: Floor) -> Vec<Self> {
-        use Prefetch::{L1, L2, Off};
+        use Prefetch::{L1, L2, Off, Thrice};
         let mut loops = Vec::new();
         if floor == Floor::Memcpy {
             return vec![Self { floor, vector_bytes: 0, ways: 1, prefetch: Off }];
         }
-        let prefetches: &[_] =
-            if cfg!(target_arch = "x86_64") { &[Off, L1(512), L1(2048), L2(2048), L2(8192)] } else { &[Off] };
+        let prefetches: &[_] = if cfg!(target_arch = "x86_64") {
+            &[Off, L1(512), L1(2048), L2(2048), L2(8192), Thrice(2048), Thrice(8192)]
+        } else {
+            &[Off]
+        };
         for &vector_bytes in vector_widths() {
             for ways in [1, 2, 4, 8] {
                 loops.extend(prefetches.iter().map(|&prefetch| Self { floor, vector_bytes, ways, prefetch }));
@@ -167,7 +172,7 @@ impl Prefetch {
     fn distance(self) -> usize {
         match self {
             Self::Off => 0,
-            Self::L1(distance) | Self::L2(distance) => distance,
+            Self::L1(distance) | Self::L2(distance) | Self::Thrice(distance) => distance,
         }
     }
 
@@ -181,6 +186,8 @@ impl Prefetch {
                 Self::Off => {}
                 Self::L1(_) => lines.for_each(|line| _mm_prefetch::<_MM_HINT_T0>(line.cast())),
                 Self::L2(_) => lines.for_each(|line| _mm_prefetch::<_MM_HINT_T1>(line.cast())),
+                Self::Thrice(_) => (0..3)
+                    .for_each(|_| lines.clone().for_each(|line| _mm_prefetch::<_MM_HINT_T1>(line.cast()))),
             }
         }
         #[cfg(not(target_arch = "x86_64"))]
@@ -198,6 +205,7 @@ impl fmt::Display for Loop {
             Prefetch::Off => f.write_str("no prefetch"),
             Prefetch::L1(distance) => write!(f, "L1 prefetch {distance} B ahead"),
             Prefetch::L2(distance) => write!(f, "L2 prefetch {distance} B ahead"),
+            Prefetch::Thrice(distance) => write!(f, "threefold L2 prefetch {distance} B ahead"),
         }
     }
 }
