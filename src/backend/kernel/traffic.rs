@@ -1,7 +1,7 @@
 //! Keeping memory busy while the kernels shuffle.
 //!
 //! One core can have only so many cache lines in flight, so any time without requests is lost for good. Every
-//! kernel therefore reports its progress here, and in step with it the next task's source is prefetched and
+//! kernel therefore reports its progress here, and in step with it the next task's memory is prefetched and
 //! the last result is streamed out.
 
 use super::hint::{drops_prefetches, prefetch};
