@@ -16,7 +16,7 @@ const CHUNK_TOKENS: usize = 64;
 /// and what is prefetched still fits any second-level cache.
 const TASK_BYTES: usize = 32 << 10;
 
-/// More heads than this, with keys and values apart, are more runs than can be prefetched.
+/// More heads than this, with keys and values apart, are more runs of source than can be prefetched.
 const TASK_HEADS: usize = 8;
 
 /// Smaller jobs are likely to be read again before they leave the caches.

@@ -29,10 +29,14 @@ pub fn prefetch_near(address: *const u8) {
 pub fn drops_prefetches() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
-        // A virtual machine traps CPUID, which takes longer than a small job.
-        static IS_AMD: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
-        is_x86_feature_detected!("avx512f") && *IS_AMD
+        use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+        // CPUID traps to the hypervisor, so its answer is kept. A forked child could inherit a held lock.
+        static VENDOR: AtomicU32 = AtomicU32::new(0);
+        if VENDOR.load(Relaxed) == 0 {
+            VENDOR.store(std::arch::x86_64::__cpuid(0).ebx, Relaxed);
+        }
+        VENDOR.load(Relaxed).to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx512f")
     }
     #[cfg(not(target_arch = "x86_64"))]
     false

@@ -10,7 +10,7 @@ use crate::format::Half;
 /// Fewer tokens than this touch too little of a tile to be worth fetching it.
 const MIN_TOKENS: usize = 8;
 
-/// Has the traffic fetch what `task` will read, and what it will write with ordinary stores.
+/// Has the traffic fetch what `task` will read, and what it will write if its mode is `Cached`.
 pub fn expect(task: &Task, traffic: &mut Traffic) {
     traffic.stop_fetching();
     match task {
