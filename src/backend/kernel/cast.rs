@@ -5,13 +5,14 @@ use std::mem::MaybeUninit;
 use super::element::{BATCH, Narrow, Widen};
 use super::hint::prefetch_near;
 use super::lanes::Lanes;
-use super::{Grid, LINE, Rows, Traffic, Vector};
+use super::{Grid, LINE, Rows, Traffic, Vector, align_frame};
 
 /// A cast has too long a chain of steps for the CPU to load the next rows early by itself.
 const ROWS_AHEAD: usize = 2;
 
 #[inline(always)]
 pub unsafe fn cast<V: Vector, L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+    align_frame();
     let (len, batch) = (rows.bytes / From::SIZE, BATCH * L::LANES);
     // SAFETY: the terms are the same. Rows of whole batches get a loop that has nothing else in it.
     unsafe {

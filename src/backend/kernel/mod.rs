@@ -53,6 +53,14 @@ impl Kernels {
     }
 }
 
+/// Has the compiler align the kernel's stack frame, and with it any vector that is spilled there. Otherwise a few
+/// threads in a hundred have a spill that straddles two pages, which can halve the speed.
+#[inline(always)]
+fn align_frame() {
+    #[cfg(target_arch = "x86_64")]
+    std::hint::black_box(&mut std::mem::MaybeUninit::<std::arch::x86_64::__m512i>::uninit());
+}
+
 /// Memory in some [`Pattern`], with the stride in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Direction, Grid, Meter, Pattern, Traffic, Vector};
+use super::{Direction, Grid, Meter, Pattern, Traffic, Vector, align_frame};
 
 /// Straight-line code that rearranges `TOKENS` by `CHANNELS` elements of `SIZE` bytes.
 pub trait Patch {
@@ -67,6 +67,7 @@ impl Shuffle {
 
 #[inline(always)]
 pub unsafe fn patches<V: Vector, P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
+    align_frame();
     let Area { packed, rows, tokens: Range { start, end }, channels } = *area;
     let mut meter = Meter::new(traffic);
     let mut token = start;
