@@ -135,6 +135,13 @@ pub enum Error {
     #[non_exhaustive]
     OverlappingBuffers { layer: usize, other: usize },
 
+    /// Two views interleave with unrelated strides, and comparing them would take too long.
+    #[error(
+        "cannot tell within {limit} comparisons whether two views with strides of {stride} and {other_stride} overlap: give them strides with a larger common divisor, or separate memory"
+    )]
+    #[non_exhaustive]
+    IntricateStrides { stride: usize, other_stride: usize, limit: usize },
+
     /// A block id is not in the cache.
     #[error("block {block} is out of range: the {side} has {blocks} blocks")]
     #[non_exhaustive]
@@ -180,6 +187,11 @@ pub enum Error {
     #[error("a slot mapping takes no token count ({tokens} given): it has one slot for each token")]
     #[non_exhaustive]
     TokensWithSlots { tokens: usize },
+
+    /// The working memory of a call could not be allocated.
+    #[error("cannot allocate {bytes} bytes for {purpose}")]
+    #[non_exhaustive]
+    OutOfMemory { bytes: usize, purpose: &'static str },
 }
 
 /// Implements `Display` and `FromStr` for a type with `ALL` and `name`.
