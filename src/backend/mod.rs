@@ -21,6 +21,7 @@ mod x86;
 
 pub(crate) use mover::Mover;
 pub(crate) use route::Route;
+pub(crate) use scratch::Scratch;
 pub use select::Selection;
 pub(crate) use task::{BlockTask, Mode, Task, TileTask};
 

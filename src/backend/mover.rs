@@ -13,12 +13,12 @@ pub(crate) struct Mover<'a> {
     active: Option<&'static Kernels>,
     setup: Option<SetupGuard>,
     traffic: Traffic,
-    scratch: Scratch,
+    scratch: &'a mut Scratch,
 }
 
 impl<'a> Mover<'a> {
-    pub fn new() -> Self {
-        Self { pending: None, active: None, setup: None, traffic: Traffic::new(), scratch: Scratch::new() }
+    pub fn new(scratch: &'a mut Scratch) -> Self {
+        Self { pending: None, active: None, setup: None, traffic: Traffic::new(), scratch }
     }
 
     /// Queues a task. Tasks take effect in order, and all have by the end of [`finish`](Self::finish).
@@ -60,10 +60,7 @@ impl<'a> Mover<'a> {
     /// Gets ready to run a task of `route` whose kernels get at most `rows` rows, and gives its scratch.
     fn prepare(&mut self, route: &Route, rows: usize, scratch_bytes: usize) -> *mut u8 {
         let kernels = route.vectorised.as_ref().map(|route| route.kernels);
-        // Growing the scratch would pull it from under the traffic.
-        if kernels.map(std::ptr::from_ref) != self.active.map(std::ptr::from_ref)
-            || !self.scratch.holds(scratch_bytes)
-        {
+        if kernels.map(std::ptr::from_ref) != self.active.map(std::ptr::from_ref) {
             self.switch_to(kernels);
         }
         if let Some(setup) = kernels.and_then(|kernels| kernels.setup).filter(|setup| rows >= setup.from_rows)
@@ -71,7 +68,7 @@ impl<'a> Mover<'a> {
             // SAFETY: a route's kernels can run here.
             self.setup.get_or_insert_with(|| unsafe { setup.begin() });
         }
-        self.scratch.reserve(scratch_bytes)
+        self.scratch.start(scratch_bytes)
     }
 
     fn switch_to(&mut self, next: Option<&'static Kernels>) {
@@ -94,7 +91,7 @@ impl<'a> Mover<'a> {
         // SAFETY: the caller vouches for the tiles, and they all need the scratch that the first does.
         unsafe {
             if let Some(steps) = &route.vectorised {
-                let parts = Parts::of(first);
+                let parts = Parts::new(route, first.tokens.len(), first.mode);
                 let scratch = self.prepare(route, first.tokens.len(), parts.bytes());
                 let mut pipeline = Pipeline::new(route, steps, &mut self.traffic, scratch, parts);
                 tiles.for_each(|tile| pipeline.move_tile(&tile));
@@ -110,7 +107,7 @@ impl<'a> Mover<'a> {
 
     /// Stages all the block's tiles, and only then writes them.
     unsafe fn move_block(&mut self, task: &BlockTask) {
-        let scratch = self.prepare(task.route, usize::MAX, task.bytes());
+        let scratch = self.prepare(task.route, usize::MAX, task.route.block_scratch_bytes());
         self.settle();
         let staged = || {
             task.tiles().enumerate().map(|(index, tile)| (scratch.wrapping_add(index * tile.bytes()), tile))

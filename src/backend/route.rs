@@ -1,6 +1,8 @@
 //! What a backend needs to know of a plan, with its kernels already chosen.
 
 use super::kernel::{Direction, Grid, Kernels, Pattern, RowsKernel, Shuffle};
+use super::pipeline::Parts;
+use super::task::Mode;
 use crate::format::{Half, Panels};
 use crate::{Backend, Format, Layout, Result};
 
@@ -57,6 +59,19 @@ impl Route {
     /// In place, block ids name blocks of this size.
     pub fn larger_block_size(&self) -> usize {
         self.from.shape().block_size.max(self.to.shape().block_size)
+    }
+
+    /// The scratch of a task of so many tokens.
+    pub fn tile_scratch_bytes(&self, tokens: usize, mode: Mode) -> usize {
+        match self.vectorised {
+            Some(_) => Parts::new(self, tokens, mode).bytes(),
+            None => tokens * self.to.shape().row() * self.to.dtype().size(),
+        }
+    }
+
+    /// The scratch that holds one block of the larger size.
+    pub fn block_scratch_bytes(&self) -> usize {
+        self.larger_block_size() * self.to.shape().heads * self.to.shape().row() * self.to.dtype().size()
     }
 
     pub(super) fn casts(&self) -> bool {

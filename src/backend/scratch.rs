@@ -3,11 +3,12 @@
 use std::cell::Cell;
 
 use super::kernel::LINE;
+use crate::{Error, Result};
 
 /// A thread keeps no more than this once its run has ended.
 const KEPT_BYTES: usize = 2 << 20;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[repr(align(64))]
 struct Line(#[expect(dead_code, reason = "used through pointers")] [u8; LINE]);
 
@@ -16,31 +17,49 @@ thread_local! {
 }
 
 /// Memory that starts on a cache line.
-pub(super) struct Scratch(Vec<Line>);
+#[derive(Debug, Default)]
+pub(crate) struct Scratch {
+    lines: Vec<Line>,
+    /// The most that was reserved. What a thread had kept may be longer.
+    bytes: usize,
+}
 
 impl Scratch {
-    pub fn new() -> Self {
-        Self(KEPT.try_with(Cell::take).unwrap_or_default())
-    }
-
-    pub fn holds(&self, bytes: usize) -> bool {
-        bytes <= self.0.capacity() * LINE
-    }
-
-    /// The start of at least `bytes` bytes. Unless it already [`holds`](Self::holds) them, earlier pointers die.
-    pub fn reserve(&mut self, bytes: usize) -> *mut u8 {
-        if !self.holds(bytes) {
-            self.0 = Vec::with_capacity(bytes.div_ceil(LINE));
+    /// Makes it at least `bytes` long. After an error it is as it was.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.lines.capacity() * LINE {
+            let mut lines = KEPT.try_with(Cell::take).unwrap_or_default();
+            if bytes > lines.capacity() * LINE {
+                lines = Vec::new();
+                let reserved = lines.try_reserve_exact(bytes.div_ceil(LINE));
+                reserved.map_err(|_| Error::OutOfMemory { bytes, purpose: "scratch" })?;
+            }
+            self.lines = lines;
         }
-        self.0.as_mut_ptr().cast()
+        self.bytes = self.bytes.max(bytes);
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The start of `bytes` bytes, which must have been reserved.
+    pub(super) fn start(&mut self, bytes: usize) -> *mut u8 {
+        assert!(
+            bytes <= self.bytes,
+            "a task needs {bytes} bytes of scratch, and {} were reserved",
+            self.bytes
+        );
+        self.lines.as_mut_ptr().cast()
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if !self.holds(KEPT_BYTES + 1) {
+        if (1..=KEPT_BYTES / LINE).contains(&self.lines.capacity()) {
             // This fails only while the thread is ending, and then the memory is freed.
-            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.0)));
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.lines)));
         }
     }
 }

@@ -7,8 +7,8 @@ use crate::format::Half;
 use crate::plan::Spans;
 use crate::{Format, Shape};
 
-/// The start of the keys' buffer and of the values' buffer, which may be the same.
-pub(crate) type Starts = [*mut u8; 2];
+/// The keys' buffer and the values' buffer, which may be the same.
+pub(crate) type Buffers = [*mut [u8]; 2];
 
 #[derive(Debug)]
 pub(crate) enum Task<'a> {
@@ -35,14 +35,14 @@ pub(crate) enum Mode {
 #[derive(Debug)]
 pub(crate) struct TileTask<'a> {
     pub route: &'a Route,
-    pub source: Starts,
+    pub source: Buffers,
     /// The source's blocks in token order; `None` for 0, 1, 2 and so on.
     pub source_blocks: Option<&'a [usize]>,
     pub source_head: usize,
     /// Where the first token is in the source's token order.
     pub first: usize,
     pub live: usize,
-    pub destination: Starts,
+    pub destination: Buffers,
     pub block: usize,
     pub head: usize,
     pub tokens: Range<usize>,
@@ -53,7 +53,7 @@ pub(crate) struct TileTask<'a> {
 #[derive(Debug)]
 pub(crate) struct BlockTask<'a> {
     pub route: &'a Route,
-    pub cache: Starts,
+    pub cache: Buffers,
     pub spans: &'a Spans,
     pub block: usize,
     pub live: usize,
@@ -111,12 +111,21 @@ impl TileTask<'_> {
     }
 
     pub(super) fn destination_tile(&self, half: Half) -> *mut u8 {
+        debug_assert!(self.live <= self.tokens.len() && self.tokens.end <= self.route.to.shape().block_size);
         tile(&self.route.to, self.destination, half, self.block, self.head)
     }
 }
 
-fn tile(format: &Format, starts: Starts, half: Half, block: usize, head: usize) -> *mut u8 {
-    starts[half].wrapping_add(format.tile_offset(half, block, head) * format.dtype().size())
+/// Every pointer that a kernel gets is made here, and stays within the tile.
+fn tile(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
+    let (offset, size, shape) =
+        (format.tile_offset(half, block, head), format.dtype().size(), format.shape());
+    debug_assert!(block < shape.blocks && head < shape.heads, "tile ({block}, {head}) is not in {shape:?}");
+    debug_assert!(
+        (offset + format.tile_span(half)) * size <= buffers[half].len(),
+        "a tile leaves its buffer"
+    );
+    buffers[half].cast::<u8>().wrapping_add(offset * size)
 }
 
 impl<'a> BlockTask<'a> {
@@ -125,7 +134,9 @@ impl<'a> BlockTask<'a> {
         let size = self.route.to.dtype().size();
         self.spans[..1 + usize::from(self.spans[0] != self.spans[1])].iter().map(move |span| {
             (
-                self.cache[span.buffer].wrapping_add((span.start + self.block * span.stride) * size),
+                self.cache[span.buffer]
+                    .cast::<u8>()
+                    .wrapping_add((span.start + self.block * span.stride) * size),
                 span.len * size,
             )
         })
@@ -152,10 +163,5 @@ impl<'a> BlockTask<'a> {
                 mode: Mode::InPlace,
             }
         })
-    }
-
-    /// The size of all its tiles.
-    pub(super) fn bytes(&self) -> usize {
-        self.stretches().map(|(_, len)| len).sum()
     }
 }

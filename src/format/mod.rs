@@ -13,6 +13,8 @@ pub(crate) use region::Region;
 pub(crate) use shape::Half;
 pub use shape::{Order, Shape, Strides};
 
+use std::ops::Range;
+
 use crate::{Error, Result};
 use region::Axis;
 
@@ -127,7 +129,7 @@ impl Format {
         }
         let keys = region(&shape, plain[0], shape.key_dim)?;
         let values = if shape.is_latent() { keys } else { region(&shape, plain[1], shape.value_dim)? };
-        if buffers == 1 && !shape.is_latent() && keys.may_overlap(&values) {
+        if buffers == 1 && !shape.is_latent() && keys.overlaps(&values)? {
             return Err(Error::OverlappingHalves {
                 key_offset: plain[0].offset,
                 value_offset: plain[1].offset,
@@ -198,6 +200,24 @@ impl Format {
     pub(crate) fn tile_offset(&self, half: Half, block: usize, head: usize) -> usize {
         let strides = &self.strides[half];
         strides.offset + block * strides.block + head * strides.head
+    }
+
+    /// From [`tile_offset`](Self::tile_offset) to one past the last of those keys or values.
+    pub(crate) fn tile_span(&self, half: Half) -> usize {
+        (self.shape.block_size - 1) * self.strides[half].token + self.shape.channels(half)
+    }
+
+    /// Where some tokens lie in a packed tile, rounded out to panels and groups: start, length, count and stride.
+    pub(crate) fn packed_runs(&self, half: Half, tokens: Range<usize>) -> (usize, usize, usize, usize) {
+        let (block_size, channels) = (self.shape.block_size, self.shape.channels(half));
+        let rounded = |step: usize| (tokens.start / step * step, tokens.end.next_multiple_of(step));
+        let ((start, end), width, count) = match (self.layout.panels(), half) {
+            (None, Half::Keys) => (rounded(1), 1, channels),
+            (None, Half::Values) => (rounded(1), channels, 1),
+            (Some(Panels { width, .. }), Half::Keys) => (rounded(width), channels, 1),
+            (Some(Panels { width, group }), Half::Values) => (rounded(group), width, channels / width),
+        };
+        (start * width, (end - start) * width, count, block_size * width)
     }
 
     /// Where an element lies, counted from [`tile_offset`](Self::tile_offset).

@@ -20,9 +20,9 @@ pub(crate) struct Region {
     depth: usize,
 }
 
-/// How many parts an overlap test compares before it gives up and reports an overlap. Regions with equal
-/// strides need a handful; only interleavings of unrelated strides come near it.
-const COMPARISON_BUDGET: usize = 1 << 16;
+/// How many comparisons an overlap test makes before it gives up: some tens of milliseconds. Views of one array
+/// need a handful at any size. Only strides with next to no common divisor come near it.
+const COMPARISON_LIMIT: usize = 1 << 22;
 
 impl Region {
     /// Checks that each axis steps over everything inside it, so that no address is in the region twice.
@@ -59,10 +59,39 @@ impl Region {
         }
     }
 
-    /// Never false for regions that share an address.
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    /// Whether the two share an address.
     #[inline]
-    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
-        self.spans_meet(other) && self.parts_meet(other, &mut { COMPARISON_BUDGET })
+    pub(crate) fn overlaps(&self, other: &Self) -> Result<bool> {
+        if !self.spans_meet(other) {
+            return Ok(false);
+        }
+        self.steps_meet(other, &mut { COMPARISON_LIMIT }).ok_or(Error::IntricateStrides {
+            stride: self.outermost().1,
+            other_stride: other.outermost().1,
+            limit: COMPARISON_LIMIT,
+        })
+    }
+
+    /// A region that holds both. It keeps the outer strides that they share, so that what interleaves with both
+    /// can still lie outside it.
+    pub(crate) fn cover(&self, other: &Self) -> Self {
+        let (low, high) = if self.start <= other.start { (self, other) } else { (other, self) };
+        let ((count, stride), (high_count, high_stride)) = (low.outermost(), high.outermost());
+        if stride != 0 && stride == high_stride {
+            let skipped = (high.start - low.start) / stride;
+            let folded = Self { start: high.start - skipped * stride, ..high.step(0) };
+            let mut cover = low.step(0).cover(&folded);
+            if cover.span < stride {
+                let count = count.max(skipped + high_count);
+                cover.axes[cover.depth] = (count, stride);
+                return Self { span: cover.span + (count - 1) * stride, depth: cover.depth + 1, ..cover };
+            }
+        }
+        Self { span: low.end().max(high.end()) - low.start, depth: 0, ..*low }
     }
 
     fn spans_meet(&self, other: &Self) -> bool {
@@ -74,29 +103,37 @@ impl Region {
     }
 
     /// One step of the outermost axis.
-    fn part(&self, index: usize) -> Self {
+    fn step(&self, index: usize) -> Self {
         let (count, stride) = self.outermost();
         let (start, span) = (self.start + index * stride, self.span - (count - 1) * stride);
         Self { start, span, axes: self.axes, depth: self.depth - 1 }
     }
 
-    fn parts_meet(&self, other: &Self, budget: &mut usize) -> bool {
+    /// Whether two regions whose spans meet share an address; `None` once the comparisons are used up.
+    fn steps_meet(&self, other: &Self, comparisons: &mut usize) -> Option<bool> {
         let ((count, stride), (_, other_stride)) = (self.outermost(), other.outermost());
-        if *budget == 0 || (stride, other_stride) == (0, 0) {
-            return true;
+        if stride < other_stride {
+            return other.steps_meet(self, comparisons);
         }
-        if stride < other_stride || (stride == other_stride && self.start > other.start) {
-            return other.parts_meet(self, budget);
+        if stride == 0 {
+            return Some(true);
         }
-        *budget -= 1;
-        // With equal strides the picture repeats, so the other's first part stands for all of them.
-        let other = if stride == other_stride { &other.part(0) } else { other };
+        // The first step may begin before the other region. After it, the picture repeats with this period.
+        let period = (other_stride / greatest_common_divisor(stride, other_stride)).max(1);
         let first = other.start.saturating_sub(self.start) / stride;
-        let last = ((other.end() - 1 - self.start) / stride).min(count - 1);
-        (first..=last)
-            .map(|index| self.part(index))
-            .any(|part| part.spans_meet(other) && part.parts_meet(other, budget))
+        let last = ((other.end() - 1 - self.start) / stride).min(count - 1).min(first + period);
+        for step in (first..=last).map(|index| self.step(index)) {
+            *comparisons = comparisons.checked_sub(1)?;
+            if step.spans_meet(other) && step.steps_meet(other, comparisons)? {
+                return Some(true);
+            }
+        }
+        Some(false)
     }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
 #[cfg(test)]
@@ -110,7 +147,7 @@ mod tests {
             for (inner, outer) in
                 [2, 3, 4, 6].into_iter().flat_map(|inner| [8, 12, 13].map(|outer| (inner, outer)))
             {
-                for (rows, pages) in [(1, 1), (2, 1), (2, 3), (3, 2), (1, 4)] {
+                for (rows, pages) in [(1, 1), (2, 1), (2, 3), (3, 2), (1, 4), (1, 8)] {
                     let axes = [(rows, inner), (pages, outer), (1, 0)].map(|(count, stride)| Axis {
                         name: "",
                         count,
@@ -126,12 +163,28 @@ mod tests {
         regions
     }
 
+    fn single(address: usize) -> Region {
+        Region { start: address, span: 1, axes: [(0, 0); 3], depth: 0 }
+    }
+
     #[test]
     fn overlap_agrees_with_listing_every_address() {
         let regions = small_regions();
         for (a, a_bits) in &regions {
             for (b, b_bits) in &regions {
-                assert_eq!(a.may_overlap(b), a_bits & b_bits != 0, "{a:?} {b:?}");
+                assert_eq!(a.overlaps(b), Ok(a_bits & b_bits != 0), "{a:?} {b:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_cover_holds_every_address_of_both() {
+        let regions = small_regions();
+        for (a, a_bits) in regions.iter().step_by(7) {
+            for (b, b_bits) in &regions {
+                let cover = a.cover(b);
+                let mut addresses = (0..128).filter(|address| (a_bits | b_bits) >> address & 1 == 1);
+                assert!(addresses.all(|at| cover.overlaps(&single(at)) == Ok(true)), "{a:?} {b:?}");
             }
         }
     }

@@ -44,12 +44,19 @@ impl Memory {
         Self { element, ..Self::raw(bytes(keys), values.map(bytes)) }
     }
 
-    /// Checks that this memory holds every element of `format`.
-    pub fn check_holds(&self, format: &Format, side: &'static str) -> Result<()> {
-        let (dtype, size) = (format.dtype(), format.dtype().size());
-        if let Some((_, found)) = self.element.filter(|(element, _)| !element.can_hold(dtype)) {
-            return Err(Error::ElementMismatch { side, found, dtype });
+    /// Checks that this memory, if it has a type, may hold elements of `dtype`.
+    pub fn check_type(&self, dtype: DType, side: &'static str) -> Result<()> {
+        match self.element {
+            Some((element, found)) if !element.can_hold(dtype) => {
+                Err(Error::ElementMismatch { side, found, dtype })
+            }
+            _ => Ok(()),
         }
+    }
+
+    /// Checks that every address of `format` lies in this memory.
+    pub fn check_bounds(&self, format: &Format, side: &'static str) -> Result<()> {
+        let size = format.dtype().size();
         if self.count != format.buffers() {
             return Err(Error::BufferCount { side, expected: format.buffers(), found: self.count });
         }
@@ -65,10 +72,6 @@ impl Memory {
             }
         }
         Ok(())
-    }
-
-    pub fn starts(&self) -> [*mut u8; 2] {
-        self.bytes.map(|bytes| bytes.cast())
     }
 }
 

@@ -15,70 +15,76 @@ pub(super) struct Layer<'a> {
     pub destination: Memory,
     /// `None` out of place.
     pub unit: Option<&'a Unit>,
-    /// The bytes that are written, and those that are only read.
-    written: [Option<Region>; 2],
-    read: [Option<Region>; 2],
+    /// The parts and the written bytes of the job's layers before this one.
+    pub parts_before: usize,
+    pub bytes_before: usize,
 }
 
 impl<'a> Layer<'a> {
-    /// Checks a layer, by itself and against the `earlier` layers of its job. No source means in place.
+    /// Checks a layer by itself, but for overlap. No source means in place.
     pub fn new(
         plan: &'a Plan,
         source: Option<Memory>,
         destination: Memory,
         request: &Request<'a>,
-        earlier: &[Self],
+        previous: Option<&Self>,
     ) -> Result<Self> {
         let unit = source
             .is_none()
             .then_some(plan.in_place.as_ref())
             .transpose()
             .map_err(|&rule| Error::NotInPlace { rule })?;
-        match source {
-            Some(source) => {
-                source.check_holds(plan.source(), "source")?;
-                destination.check_holds(plan.destination(), "destination")?;
-            }
-            // Both formats have the same elements, so this checks the length for both.
-            None => destination.check_holds(plan.source(), "cache")?,
+        let [read, written] = if unit.is_some() { ["cache"; 2] } else { ["source", "destination"] };
+        let source = source.unwrap_or(destination);
+        source.check_type(plan.source().dtype(), read)?;
+        source.check_bounds(plan.source(), read)?;
+        // A cast in place changes what a slice holds, but not its type.
+        if unit.is_none() {
+            destination.check_type(plan.destination().dtype(), written)?;
         }
-        let request = match earlier.last() {
+        destination.check_bounds(plan.destination(), written)?;
+        let request = match previous {
             Some(last) if std::ptr::eq(last.plan, plan) && last.unit.is_some() == unit.is_some() => {
-                last.request
+                last.request.clone()
             }
             _ => request.check(plan, unit.is_some())?,
         };
-        let layer = Self {
-            plan,
-            request,
-            source: source.unwrap_or(destination),
-            destination,
-            unit,
-            written: placed(&plan.regions[1], plan.destination(), &destination),
-            read: source.map_or([None; 2], |source| placed(&plan.regions[0], plan.source(), &source)),
+        let (parts_before, bytes_before) =
+            previous.map_or((0, 0), |last| (last.parts_end(), last.bytes_end()));
+        Ok(Self { plan, request, source, destination, unit, parts_before, bytes_before })
+    }
+
+    /// The parts of this layer and those before it. Each writes memory of its own, so no sum overflows.
+    pub fn parts_end(&self) -> usize {
+        self.parts_before + self.parts()
+    }
+
+    pub fn bytes_end(&self) -> usize {
+        self.bytes_before.saturating_add(self.bytes())
+    }
+
+    /// The memory that it uses, once that is known not to overlap itself. `index` is the layer's, for the error.
+    pub fn footprint(&self, index: usize) -> Result<Footprint> {
+        let placed = |side: usize, format: &Format, memory: &Memory| {
+            let (regions, size) = (&self.plan.regions[side], format.dtype().size());
+            Half::BOTH.map(|half| Some(regions[half]?.in_memory(memory.bytes[half].addr(), size)))
         };
-        let conflict = earlier.iter().position(|other| layer.conflicts_with(other));
-        match conflict.or(layer.conflicts_with_itself().then_some(earlier.len())) {
-            Some(other) => Err(Error::OverlappingBuffers { layer: earlier.len(), other }),
-            None => Ok(layer),
+        let written = placed(1, self.plan.destination(), &self.destination);
+        let read = if self.unit.is_some() { [None; 2] } else { placed(0, self.plan.source(), &self.source) };
+        let [keys, values] = written;
+        for pair in [(keys, values), (keys, read[0]), (keys, read[1]), (values, read[0]), (values, read[1])] {
+            if let (Some(written), Some(other)) = pair
+                && written.overlaps(&other)?
+            {
+                return Err(Error::OverlappingBuffers { layer: index, other: index });
+            }
         }
-    }
-
-    fn conflicts_with_itself(&self) -> bool {
-        overlap(&self.written[..1], &self.written[1..]) || overlap(&self.written, &self.read)
-    }
-
-    fn conflicts_with(&self, other: &Self) -> bool {
-        overlap(&self.written, &other.written)
-            || overlap(&self.written, &other.read)
-            || overlap(&self.read, &other.written)
+        Ok(Footprint { written, read })
     }
 }
 
-fn placed(regions: &[Option<Region>; 2], format: &Format, memory: &Memory) -> [Option<Region>; 2] {
-    Half::BOTH.map(|half| Some(regions[half]?.in_memory(memory.bytes[half].addr(), format.dtype().size())))
-}
-
-fn overlap(these: &[Option<Region>], those: &[Option<Region>]) -> bool {
-    these.iter().flatten().any(|this| those.iter().flatten().any(|that| this.may_overlap(that)))
+/// The bytes that a layer writes, and those that it only reads.
+pub(super) struct Footprint {
+    pub written: [Option<Region>; 2],
+    pub read: [Option<Region>; 2],
 }

@@ -3,9 +3,10 @@
 mod buffer;
 #[cfg(feature = "rayon")]
 mod claims;
-mod distinct;
 mod layer;
+mod occupied;
 mod piece;
+mod repeats;
 mod request;
 #[cfg(feature = "rayon")]
 mod threads;
@@ -15,9 +16,12 @@ pub use buffer::{Buffer, BufferMut};
 pub use piece::Piece;
 pub use request::Request;
 
-use crate::{Plan, Result};
+use crate::backend::Scratch;
+use crate::{Error, Plan, Result};
 use buffer::Memory;
-use layer::Layer;
+use layer::{Footprint, Layer};
+use occupied::Occupied;
+use piece::Shared;
 
 impl Plan {
     /// Converts the requested blocks of `cache` where they lie.
@@ -42,7 +46,12 @@ impl Plan {
     }
 
     fn run_layer(&self, source: Option<Memory>, destination: Memory, request: Request) -> Result<()> {
-        piece::run(&[Layer::new(self, source, destination, &request, &[])?], piece::WHOLE);
+        let (layer, mut scratch) =
+            (Layer::new(self, source, destination, &request, None)?, Scratch::default());
+        layer.footprint(0)?;
+        scratch.reserve(layer.scratch_bytes())?;
+        // SAFETY: the caller's borrows last for the call, the footprint has no overlap, and nothing else has the layer.
+        unsafe { piece::run(&[layer], piece::WHOLE, &mut scratch) };
         Ok(())
     }
 }
@@ -71,12 +80,17 @@ impl Plan {
 pub struct Job<'a> {
     request: Request<'a>,
     layers: Vec<Layer<'a>>,
+    written: Occupied,
+    read: Occupied,
+    /// Enough for any of the layers, so that running them cannot fail.
+    scratch: Scratch,
 }
 
 impl<'a> Job<'a> {
     /// A job with no layers yet.
     pub fn new(request: impl Into<Request<'a>>) -> Self {
-        Self { request: request.into(), layers: Vec::new() }
+        let (written, read, scratch) = Default::default();
+        Self { request: request.into(), layers: Vec::new(), written, read, scratch }
     }
 
     /// Adds what [`Plan::run_in_place`] would do. After an error the job is as it was.
@@ -95,8 +109,9 @@ impl<'a> Job<'a> {
     }
 
     /// Does the work on the calling thread.
-    pub fn run(self) {
-        piece::run(&self.layers, piece::WHOLE);
+    pub fn run(mut self) {
+        // SAFETY: the job holds the borrows, `add_layer` refused any overlap, and this uses the job up.
+        unsafe { piece::run(&self.layers, piece::WHOLE, &mut self.scratch) }
     }
 
     /// Cuts the work across layers, blocks and heads, for the caller's own threads.
@@ -104,11 +119,24 @@ impl<'a> Job<'a> {
     /// There is at least one piece, and fewer than `at_most` where the job is too small to gain from more.
     #[must_use = "the job is not done until every piece has run"]
     pub fn split(self, at_most: usize) -> Vec<Piece<'a>> {
-        piece::split(self.layers, at_most)
+        piece::split(Shared::new(self.layers, self.scratch), at_most)
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {
-        let layer = Layer::new(plan, source, destination, &self.request, &self.layers)?;
+        let index = self.layers.len();
+        let layer = Layer::new(plan, source, destination, &self.request, self.layers.last())?;
+        let Footprint { written, read } = layer.footprint(index)?;
+        for (regions, occupied) in [(&written, &self.written), (&written, &self.read), (&read, &self.written)]
+        {
+            for region in regions.iter().flatten() {
+                if let Some(other) = occupied.find(region)? {
+                    return Err(Error::OverlappingBuffers { layer: index, other });
+                }
+            }
+        }
+        self.scratch.reserve(layer.scratch_bytes())?;
+        written.into_iter().flatten().for_each(|region| self.written.insert(region, index));
+        read.into_iter().flatten().for_each(|region| self.read.insert(region, index));
         self.layers.push(layer);
         Ok(())
     }

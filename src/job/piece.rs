@@ -1,10 +1,10 @@
 //! Running checked layers, whole or in pieces.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::layer::Layer;
-use crate::backend::Mover;
+use crate::backend::{Mover, Scratch};
 
 /// Below this, waking another thread costs more than it saves.
 const MIN_PIECE_BYTES: usize = 256 << 10;
@@ -13,7 +13,7 @@ const MIN_PIECE_BYTES: usize = 256 << 10;
 #[derive(Debug)]
 #[must_use = "the cache is only partly converted until every piece has run"]
 pub struct Piece<'a> {
-    layers: Arc<Vec<Layer<'a>>>,
+    job: Arc<Shared<'a>>,
     /// Counted across the layers.
     parts: Range<usize>,
 }
@@ -21,52 +21,86 @@ pub struct Piece<'a> {
 impl Piece<'_> {
     /// Does this piece's work on the calling thread.
     pub fn run(self) {
-        run(&self.layers, [self.parts]);
+        // SAFETY: `split` gave these parts to this piece alone, and running it uses it up.
+        unsafe { self.job.run([self.parts]) }
     }
+}
+
+/// A job that several threads work on.
+#[derive(Debug)]
+pub(super) struct Shared<'a> {
+    layers: Vec<Layer<'a>>,
+    scratch_bytes: usize,
+    /// Threads that cannot allocate scratch of their own take turns with this, so a job that has begun ends.
+    spare: Mutex<Scratch>,
+}
+
+impl<'a> Shared<'a> {
+    /// `spare` must be enough for any of the layers.
+    pub fn new(layers: Vec<Layer<'a>>, spare: Scratch) -> Self {
+        Self { layers, scratch_bytes: spare.bytes(), spare: Mutex::new(spare) }
+    }
+
+    /// # Safety
+    ///
+    /// No other call may be given any of these parts.
+    pub unsafe fn run(&self, ranges: impl IntoIterator<Item = Range<usize>>) {
+        let (mut own, mut spare) = (Scratch::default(), None);
+        let scratch = match own.reserve(self.scratch_bytes) {
+            Ok(()) => &mut own,
+            Err(_) => &mut **spare.insert(self.spare.lock().unwrap_or_else(PoisonError::into_inner)),
+        };
+        // SAFETY: the layers are those of one job, which checked them, and the caller holds the parts.
+        unsafe { run(&self.layers, ranges, scratch) }
+    }
+}
+
+pub(super) fn parts(layers: &[Layer]) -> usize {
+    layers.last().map_or(0, Layer::parts_end)
+}
+
+fn bytes(layers: &[Layer]) -> usize {
+    layers.last().map_or(0, Layer::bytes_end)
+}
+
+/// How many pieces the layers are worth cutting into.
+pub(super) fn worthwhile(layers: &[Layer]) -> usize {
+    (bytes(layers) / MIN_PIECE_BYTES).min(parts(layers)).max(1)
+}
+
+pub(super) fn split(job: Shared, at_most: usize) -> Vec<Piece> {
+    let count = worthwhile(&job.layers).min(at_most.max(1));
+    let parts = parts(&job.layers);
+    let boundary = |piece: usize| piece * (parts / count) + piece.min(parts % count);
+    let job = Arc::new(job);
+    (0..count).map(|piece| Piece { job: job.clone(), parts: boundary(piece)..boundary(piece + 1) }).collect()
 }
 
 /// All the parts of any job.
 pub(super) const WHOLE: [Range<usize>; 1] = [Range { start: 0, end: usize::MAX }];
 
-fn total(layers: &[Layer], size: impl Fn(&Layer) -> usize) -> usize {
-    layers.iter().map(size).fold(0, usize::saturating_add)
-}
-
-pub(super) fn parts(layers: &[Layer]) -> usize {
-    total(layers, |layer| layer.parts())
-}
-
-/// How many pieces the layers are worth cutting into.
-pub(super) fn worthwhile(layers: &[Layer]) -> usize {
-    (total(layers, |layer| layer.bytes()) / MIN_PIECE_BYTES).min(parts(layers)).max(1)
-}
-
-pub(super) fn split(layers: Vec<Layer>, at_most: usize) -> Vec<Piece> {
-    let count = worthwhile(&layers).min(at_most.max(1));
-    let parts = parts(&layers);
-    let boundary = |piece: usize| piece * (parts / count) + piece.min(parts % count);
-    let layers = Arc::new(layers);
-    (0..count)
-        .map(|piece| Piece { layers: layers.clone(), parts: boundary(piece)..boundary(piece + 1) })
-        .collect()
-}
-
-/// Runs ranges of parts, which the caller alone must hold. Each is fetched while the one before ends.
-pub(super) fn run(layers: &[Layer], ranges: impl IntoIterator<Item = Range<usize>>) {
-    let bytes = total(layers, |layer| layer.bytes());
-    let mut mover = Mover::new();
+/// Runs ranges of parts. Each is fetched while the one before ends.
+///
+/// # Safety
+///
+/// The layers' buffers must still be borrowed, and no memory that a layer writes may be in another buffer. No other
+/// call may be given any of these parts.
+pub(super) unsafe fn run(
+    layers: &[Layer],
+    ranges: impl IntoIterator<Item = Range<usize>>,
+    scratch: &mut Scratch,
+) {
+    let (bytes, mut mover) = (bytes(layers), Mover::new(scratch));
     for parts in ranges {
-        let mut first = 0usize;
-        for layer in layers {
-            let end = first.saturating_add(layer.parts());
-            let own = parts.start.clamp(first, end) - first..parts.end.clamp(first, end) - first;
+        let first = layers.partition_point(|layer| layer.parts_before <= parts.start).saturating_sub(1);
+        for layer in layers[first..].iter().take_while(|layer| layer.parts_before < parts.end) {
+            let own = parts.start.saturating_sub(layer.parts_before)
+                ..layer.parts().min(parts.end - layer.parts_before);
             if !own.is_empty() {
-                // SAFETY: `Layer::new` checked that the buffers hold their formats, that the request is within
-                // them, and that written memory is in no other buffer. Different parts write different tiles,
-                // and a run of slots that streams settles before the next.
+                // SAFETY: `Layer::new` checked that the buffers hold their formats and that the request is within
+                // them. Different parts write different bytes, and a run of slots that streams settles before the next.
                 layer.walk(own, bytes, |task| unsafe { mover.push(task) });
             }
-            first = end;
         }
     }
     mover.finish();

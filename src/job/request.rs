@@ -1,6 +1,8 @@
 //! Which tokens to move, and checking that against a plan.
 
-use super::distinct;
+use std::sync::Arc;
+
+use super::repeats;
 use crate::{Error, Plan, Result, Shape};
 
 /// Which tokens to move. A slice of block ids converts to [`Request::blocks`].
@@ -18,20 +20,32 @@ enum Target<'a> {
 }
 
 /// A request that has been checked against a plan.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Checked<'a> {
     Blocks(Blocks<'a>),
     Slots(&'a [i64]),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Blocks<'a> {
     pub from: &'a [usize],
     pub to: &'a [usize],
     /// Positions from here on are zeroed.
     pub tokens: usize,
-    /// Whether `to` lists a block twice.
-    pub repeats: bool,
+    /// If `to` lists a block twice, the positions at which it first lists each.
+    firsts: Option<Arc<Vec<usize>>>,
+}
+
+impl Blocks<'_> {
+    /// How many different blocks are written.
+    pub fn count(&self) -> usize {
+        self.firsts.as_ref().map_or(self.to.len(), |firsts| firsts.len())
+    }
+
+    /// Where one of those is listed.
+    pub fn position(&self, index: usize) -> usize {
+        self.firsts.as_ref().map_or(index, |firsts| firsts[index])
+    }
 }
 
 impl<'a> Request<'a> {
@@ -86,7 +100,7 @@ impl<'a> Request<'a> {
         }
         let larger = if source.block_size == plan.route.larger_block_size() { source } else { destination };
         let capacity = capacity(to, &larger, "cache", self.tokens)?;
-        check_repeats(from, to, self.tokens.unwrap_or(capacity), larger.block_size, |_| true)
+        check_repeats(from, to, self.tokens.unwrap_or(capacity), larger.block_size, true)
     }
 }
 
@@ -116,42 +130,36 @@ fn check_map<'a>(
     if tokens.is_none() && to.len() != expected {
         return Err(Error::BlockCountMismatch { sources: from.len(), destinations: to.len(), expected });
     }
-
-    // A pair of blocks may repeat, since it still gives the destination one source.
-    let same_source = |position: usize| {
-        let first = || to.iter().position(|&id| id == to[position]).unwrap_or(position);
-        source.block_size == destination.block_size
-            && (std::ptr::eq(from, to) || from.get(first()) == from.get(position))
-    };
-    check_repeats(from, to, tokens.unwrap_or(available), destination.block_size, same_source)
+    let same_size = source.block_size == destination.block_size;
+    check_repeats(from, to, tokens.unwrap_or(available), destination.block_size, same_size)
 }
 
-/// Checks that `may_repeat` allows each position whose destination came earlier in the list.
+/// Checks that a destination which is listed again has the same source, which takes blocks of the `same_size`.
 fn check_repeats<'a>(
     from: &'a [usize],
     to: &'a [usize],
     tokens: usize,
     block_size: usize,
-    may_repeat: impl Fn(usize) -> bool,
+    same_size: bool,
 ) -> Result<Checked<'a>> {
-    let (mut first_repeat, mut last_new, mut conflict) = (to.len(), 0, None);
-    distinct::scan(to, |position, repeated| {
-        if !repeated {
-            last_new = last_new.max(position);
-        } else if conflict.is_none() && may_repeat(position) {
-            first_repeat = first_repeat.min(position);
-        } else {
-            conflict.get_or_insert(to[position]);
-        }
-    });
-    if let Some(block) = conflict {
-        return Err(Error::DuplicateDestination { block });
+    let Some(mut firsts) = repeats::first_mentions(to)? else {
+        return Ok(Checked::Blocks(Blocks { from, to, tokens, firsts: None }));
+    };
+    let mut repeats = (0..to.len()).filter(|&at| firsts[at] != at);
+    if let Some(at) = repeats.clone().find(|&at| !same_size || from.get(at) != from.get(firsts[at])) {
+        return Err(Error::DuplicateDestination { block: to[at] });
     }
     // Which of that block's tokens are live would depend on whether the repeat counts as a position.
-    if first_repeat < last_new && tokens < (last_new + 1) * block_size {
-        return Err(Error::AmbiguousTokens { tokens, repeated: to[first_repeat], block: to[last_new] });
+    if let (Some(repeat), Some(&last_new)) = (repeats.next(), firsts.iter().max())
+        && repeat < last_new
+        && tokens < (last_new + 1) * block_size
+    {
+        return Err(Error::AmbiguousTokens { tokens, repeated: to[repeat], block: to[last_new] });
     }
-    Ok(Checked::Blocks(Blocks { from, to, tokens, repeats: first_repeat < to.len() }))
+    let mut positions = 0..;
+    firsts.retain(|&first| positions.next() == Some(first));
+    firsts.shrink_to_fit();
+    Ok(Checked::Blocks(Blocks { from, to, tokens, firsts: Some(Arc::new(firsts)) }))
 }
 
 fn check_slots<'a>(slots: &'a [i64], source: &Shape, destination: &Shape) -> Result<Checked<'a>> {

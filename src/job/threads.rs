@@ -6,7 +6,7 @@ use std::num::NonZero;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::claims::Claims;
-use super::{Job, piece};
+use super::{Job, Shared, piece};
 
 thread_local! {
     /// Each caller has its own, so none waits for another's job, and the helpers share their caller's cores.
@@ -31,7 +31,9 @@ impl Job<'_> {
             None => self.run(),
             Some(pool) => {
                 let claims = Claims::new(piece::parts(&self.layers), threads);
-                let work = || piece::run(&self.layers, std::iter::from_fn(|| claims.next()));
+                let job = Shared::new(self.layers, self.scratch);
+                // SAFETY: the claims hand out each part once.
+                let work = || unsafe { job.run(std::iter::from_fn(|| claims.next())) };
                 pool.in_place_scope(|scope| {
                     (1..threads).for_each(|_| scope.spawn(|_| work()));
                     work();

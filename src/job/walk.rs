@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use super::distinct;
 use super::layer::Layer;
 use super::request::{Blocks, Checked};
 use crate::Stores;
 use crate::backend::{BlockTask, Mode, Task, TileTask};
 use crate::plan::Unit;
 
-/// A plain block can be as long as a prompt, so it is written in chunks to keep the scratch small.
+/// A block can be as long as a prompt, so it is written in chunks to keep the scratch small.
 const CHUNK_TOKENS: usize = 64;
+
+/// A packed tile of up to this many tokens, the most that engines page by, is one chunk, and streams as one stretch.
+const WHOLE_TILE_TOKENS: usize = 256;
 
 /// Neighbouring heads share a task while they read no more than this. That spreads the cost of starting one,
 /// and what is prefetched still fits any second-level cache.
@@ -28,8 +30,8 @@ const STREAM_FROM_SLOTS: usize = 16;
 impl<'a> Layer<'a> {
     /// The number of parts. Different parts may run at the same time.
     pub fn parts(&self) -> usize {
-        match self.request {
-            Checked::Blocks(blocks) => blocks.to.len().saturating_mul(self.parts_in_block()),
+        match &self.request {
+            Checked::Blocks(blocks) => blocks.count() * self.parts_in_block(),
             // A slot can be written twice, so each head takes its tokens in order.
             Checked::Slots(_) => self.plan.heads.count,
         }
@@ -38,35 +40,34 @@ impl<'a> Layer<'a> {
     /// Roughly how many bytes are written.
     pub fn bytes(&self) -> usize {
         let (format, shape) = (self.plan.destination(), self.plan.destination().shape());
-        let tokens = match self.request {
-            Checked::Blocks(blocks) => blocks.to.len() * self.listed_block_size(),
+        let tokens = match &self.request {
+            Checked::Blocks(blocks) => blocks.count() * self.listed_block_size(),
             Checked::Slots(slots) => slots.len(),
         };
         tokens.saturating_mul(self.plan.heads.count * shape.row() * format.dtype().size())
     }
 
+    /// The most scratch that one of its tasks needs, in a job of any size.
+    pub fn scratch_bytes(&self) -> usize {
+        let tokens = self.chunk_tokens().min(self.listed_block_size());
+        match self.unit {
+            _ if self.bytes() == 0 => 0,
+            Some(Unit::Block(_)) => self.plan.route.block_scratch_bytes(),
+            _ => self.plan.route.tile_scratch_bytes(tokens, self.mode(usize::MAX)),
+        }
+    }
+
     /// Hands `run` the tasks of `parts`, in a job of `job_bytes`.
     pub fn walk(&self, parts: Range<usize>, job_bytes: usize, mut run: impl FnMut(Task<'a>)) {
         let mode = self.mode(job_bytes);
-        let blocks = match self.request {
+        let blocks = match &self.request {
             Checked::Blocks(blocks) => blocks,
             Checked::Slots(slots) => return self.walk_slots(slots, parts, mode, run),
         };
         let each = self.parts_in_block();
-        let positions = parts.start / each..parts.end.div_ceil(each);
-        let mut visit = |position: usize| {
-            let first = position * each;
-            let own = parts.start.saturating_sub(first)..each.min(parts.end - first);
-            self.walk_block(&blocks, position, own, mode, &mut run);
-        };
-        if blocks.repeats {
-            distinct::scan(&blocks.to[..positions.end], |position, repeated| {
-                if !repeated && position >= positions.start {
-                    visit(position);
-                }
-            });
-        } else {
-            positions.for_each(visit);
+        for index in parts.start / each..parts.end.div_ceil(each) {
+            let own = parts.start.saturating_sub(index * each)..each.min(parts.end - index * each);
+            self.walk_block(blocks, blocks.position(index), own, mode, &mut run);
         }
     }
 
@@ -93,8 +94,12 @@ impl<'a> Layer<'a> {
     /// The most tokens in one task. Only rows that stay where they are can be cut up in place.
     fn chunk_tokens(&self) -> usize {
         let (source, destination) = (self.plan.source(), self.plan.destination());
-        let divisible = !destination.is_packed() && (self.unit.is_none() || source.same_rows(destination));
-        if divisible { CHUNK_TOKENS } else { destination.shape().block_size }
+        let block_size = destination.shape().block_size;
+        let divisible = match self.unit {
+            Some(_) => source.same_rows(destination),
+            None => !destination.is_packed() || block_size > WHOLE_TILE_TOKENS,
+        };
+        if divisible { CHUNK_TOKENS } else { block_size }
     }
 
     fn parts_in_block(&self) -> usize {
@@ -107,8 +112,6 @@ impl<'a> Layer<'a> {
     /// The heads in one task of so many tokens.
     fn task_heads(&self, tokens: usize) -> usize {
         let source = self.plan.source();
-        // A packed tile is fetched whole.
-        let tokens = if source.is_packed() { tokens.max(source.shape().block_size) } else { tokens };
         (TASK_BYTES / (source.shape().row() * source.dtype().size()) / tokens).clamp(1, TASK_HEADS)
     }
 
@@ -124,7 +127,7 @@ impl<'a> Layer<'a> {
         let (block, block_size) = (blocks.to[position], self.listed_block_size());
         if let Some(Unit::Block(spans)) = self.unit {
             let live = blocks.tokens.saturating_sub(position * block_size).min(block_size);
-            let (route, cache) = (&self.plan.route, self.destination.starts());
+            let (route, cache) = (&self.plan.route, self.destination.bytes);
             return run(Task::Block(BlockTask { route, cache, spans, block, live }));
         }
         let (all_heads, chunk) = (self.plan.heads.count, self.chunk_tokens());
@@ -156,7 +159,7 @@ impl<'a> Layer<'a> {
                 continue;
             };
             let (block, start) = (index / block_size, index % block_size);
-            let room = (block_size - start).min(chunk);
+            let room = (block_size - start).min(chunk - start % chunk);
             let len = slots[at..].iter().zip(slot..).take(room).take_while(|&(&a, b)| a == b).count();
             // Only the longest runs stream: part of a packed tile is not whole cache lines.
             let mode = if len == chunk { mode } else { Mode::Cached };
@@ -185,12 +188,12 @@ impl<'a> Layer<'a> {
     ) -> TileTask<'a> {
         TileTask {
             route: &self.plan.route,
-            source: self.source.starts(),
+            source: self.source.bytes,
             source_blocks: None,
             source_head: self.plan.heads.from + head,
             first,
             live: tokens.len(),
-            destination: self.destination.starts(),
+            destination: self.destination.bytes,
             block,
             head: self.plan.heads.to + head,
             tokens,

@@ -1,8 +1,8 @@
 //! Whether a plan can run in place, and in which units.
 
 use super::heads::Heads;
-use crate::Format;
 use crate::format::Half;
+use crate::{Format, Strides};
 
 /// The smallest part of a cache that has the same bytes in both formats.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +41,7 @@ pub(super) fn unit(from: &Format, to: &Format, heads: Heads) -> Result<Unit, &'s
     if a.blocks * a.block_size != b.blocks * b.block_size {
         return Err("the two formats hold different numbers of tokens");
     }
-    if a.block_size == b.block_size && (from.same_rows(to) || same_tiles(from, to)) {
+    if a.block_size == b.block_size && same_tiles(from, to) {
         return Ok(Unit::Tile);
     }
     if heads.count != a.heads {
@@ -57,14 +57,18 @@ pub(super) fn unit(from: &Format, to: &Format, heads: Heads) -> Result<Unit, &'s
     }
 }
 
+/// Whether every tile has the same addresses in two formats of one shape.
 fn same_tiles(from: &Format, to: &Format) -> bool {
     let [before, after] = [from, to].map(|format| Half::BOTH.map(|half| format.strides(half)));
-    // Head strides that differ between the halves move them apart, however the first tile lies.
+    let keeps_its_place = |half| {
+        let place = |strides: Strides| (strides.offset, strides.block, strides.head);
+        place(before[half]) == place(after[half]) && from.tile_span(half) == to.tile_span(half)
+    };
+    // Keys and values may trade places only if the first tile stands for all, so both must step alike.
     let heads_in_step = before.iter().chain(&after).all(|strides| strides.head == before[0].head);
-    let same_heads = before.map(|strides| strides.head) == after.map(|strides| strides.head);
-    let same_starts = before.map(|strides| strides.offset) == after.map(|strides| strides.offset);
     let tile = spans(from, 1, 1);
-    tile.is_some() && tile == spans(to, 1, 1) && (heads_in_step || (same_heads && same_starts))
+    Half::BOTH.into_iter().all(keeps_its_place)
+        || (heads_in_step && tile.is_some() && tile == spans(to, 1, 1))
 }
 
 /// The spans of the first `heads` heads of the first `blocks` blocks, if they have no gaps.
@@ -72,12 +76,11 @@ fn spans(format: &Format, blocks: usize, heads: usize) -> Option<Spans> {
     let shape = format.shape();
     let rows = blocks * heads * shape.block_size;
     let hull = |half| {
-        let (strides, channels) = (format.strides(half), shape.channels(half));
-        let last_row =
-            format.tile_offset(half, blocks - 1, heads - 1) + (shape.block_size - 1) * strides.token;
+        let strides = format.strides(half);
+        let end = format.tile_offset(half, blocks - 1, heads - 1) + format.tile_span(half);
         let buffer = if format.buffers() == 2 { half } else { Half::Keys };
         let stride = if blocks < shape.blocks { blocks * strides.block } else { 0 };
-        Span { buffer, start: strides.offset, len: last_row + channels - strides.offset, stride }
+        Span { buffer, start: strides.offset, len: end - strides.offset, stride }
     };
     let keys = hull(Half::Keys);
     let values = if shape.is_latent() { keys } else { hull(Half::Values) };

@@ -4,13 +4,17 @@ use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::cell::Cell;
 
 use kvpack::DType::{Bf16, F8E4M3, F16, F32};
-use kvpack::{Backend, Cast, Layout, Order, Shape, Stores};
+use kvpack::{Backend, Cast, Error, Format, Job, Layout, Order, Piece, Plan, Shape, Stores};
 use kvpack_model::{Cache, Case, Form, Target, buffer, buffer_mut};
 
 use crate::{Tests, named};
 
 pub const TESTS: Tests<fn(Backend)> =
     named![scratch_is_small_and_kept, scratch_does_not_grow_with_the_tokens];
+pub const REFUSAL_TESTS: Tests<fn()> = named![
+    what_cannot_be_allocated_is_refused_before_any_write,
+    pieces_without_memory_share_the_jobs_scratch
+];
 
 /// One thread's use of the heap.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,6 +28,8 @@ const UNUSED: Usage = Usage { allocations: 0, live_bytes: 0, peak_bytes: 0 };
 
 thread_local! {
     static USAGE: Cell<Usage> = const { Cell::new(UNUSED) };
+    /// The largest allocation that succeeds.
+    static LIMIT: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
 struct Counting;
@@ -31,9 +37,12 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: every call goes to the system's allocator unchanged.
+// SAFETY: every call fails, or goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, allocation: Allocation) -> *mut u8 {
+        if allocation.size() > LIMIT.get() {
+            return std::ptr::null_mut();
+        }
         USAGE.with(|usage| {
             let Usage { allocations, live_bytes, peak_bytes } = usage.get();
             let live_bytes = live_bytes + allocation.size() as isize;
@@ -43,20 +52,29 @@ unsafe impl GlobalAlloc for Counting {
                 peak_bytes: peak_bytes.max(live_bytes),
             });
         });
-        // SAFETY: the terms are the same.
+        // SAFETY: the caller's size is not zero.
         unsafe { System.alloc(allocation) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, allocation: Allocation) {
         let usage = USAGE.get();
         USAGE.set(Usage { live_bytes: usage.live_bytes - allocation.size() as isize, ..usage });
-        // SAFETY: the terms are the same, and the memory is the caller's to give up.
+        // SAFETY: `alloc` got the memory from the system's allocator, and it is the caller's to give up.
         unsafe {
             // Spoils the result of any test that reads scratch after it is freed.
             address.write_bytes(0xdd, allocation.size());
             System.dealloc(std::hint::black_box(address), allocation);
         }
     }
+}
+
+/// Runs `work` on a new thread, which has no scratch yet, and on which allocations over `bytes` fail.
+pub fn with_heap_limit<T: Send>(bytes: usize, work: impl FnOnce() -> T + Send) -> T {
+    let limited = || {
+        LIMIT.set(bytes);
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(limited).join().unwrap())
 }
 
 /// The usage of each of `RUNS` runs on a new thread, which has no scratch yet.
@@ -86,6 +104,7 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
     let small_blocks = Cache::fused(Bf16, Shape { blocks: 4 * blocks, block_size: 16, ..shape });
     let unpaged =
         Cache { shape: Shape::unpaged(tokens, heads, dim), form: Form::Separate(Order::TokenMajor), ..plain };
+    let whole = Cache::fused(Bf16, Shape::unpaged(64 * blocks, heads, dim));
 
     let ids = || (0..blocks).rev().collect::<Vec<_>>();
     let call = |from, to, target| Case {
@@ -110,6 +129,12 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
         ("quantise", quantize(copy(plain, Cache { dtype: F8E4M3, ..amx })), 2 * tile),
         ("from unpaged", call(unpaged, amx, Target::Mapped(vec![0], ids())), 2 * tile),
         ("to unpaged", call(amx, unpaged, Target::Mapped(ids(), vec![0])), 2 * tile),
+        ("pack unpaged", call(whole, whole.with_layout(Layout::Vec), Target::Blocks(vec![0])), 2 * tile),
+        (
+            "to unpaged amx",
+            call(vec, whole.with_layout(Layout::Amx), Target::Mapped(ids(), vec![0])),
+            2 * tile,
+        ),
         ("slots", Case { stores: Stores::Streaming, ..Case::new(unpaged, amx, slots) }, 2 * tile),
         ("token-major in place", in_place(token_major, amx), heads * tile),
         ("small blocks in place", in_place(small_blocks, amx), heads * tile),
@@ -117,7 +142,7 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
 }
 
 fn scratch_is_small_and_kept(backend: Backend) {
-    for (name, case, most_bytes) in situations(200, 2, 64) {
+    for (name, case, most_bytes) in situations(300, 2, 64) {
         let [first, second] = usage(&case, backend);
         assert!(first.allocations <= 2 && first.peak_bytes as usize <= most_bytes, "{name}: {first:?}");
         assert!(!case.in_place || first.allocations > 0, "{name}: the scratch was not counted");
@@ -126,8 +151,50 @@ fn scratch_is_small_and_kept(backend: Backend) {
 }
 
 fn scratch_does_not_grow_with_the_tokens(backend: Backend) {
-    let (few, many) = if backend.is_emulated() { (200, 2_000) } else { (1_000, 100_000) };
+    let (few, many) = if backend.is_emulated() { (300, 2_000) } else { (1_000, 100_000) };
     for ((name, short, _), (_, long, _)) in situations(few, 1, 32).into_iter().zip(situations(many, 1, 32)) {
         assert_eq!(usage::<1>(&short, backend), usage(&long, backend), "{name}");
     }
+}
+
+/// A token-major cache without pages, which in place needs scratch as large as itself, and its contents.
+fn regrouping(tokens: usize) -> (Plan, Vec<u16>) {
+    let format = Format::fused(Bf16, Shape::unpaged(tokens, 2, 64), Order::TokenMajor).unwrap();
+    let plan =
+        Plan::builder(format, format.with_layout(Layout::Vec).unwrap()).backend(Backend::Portable).build();
+    (plan.unwrap(), (0..format.elements()).map(|index| index as u16).collect())
+}
+
+fn what_cannot_be_allocated_is_refused_before_any_write() {
+    let [(small, mut first), (large, mut second)] = [16, 1024].map(regrouping);
+    let (mut packed, plain, padded) = (first.clone(), second.clone(), vec![0; 100_000]);
+    small.run_in_place(&mut packed, &[0]).unwrap();
+    with_heap_limit(100_000, || {
+        assert!(matches!(small.run_in_place(&mut first, &padded), Err(Error::OutOfMemory { .. })));
+        assert_eq!(large.run_in_place(&mut second, &[]), Ok(()));
+        let mut job = Job::new(&[0]);
+        job.add_in_place(&small, &mut first).unwrap();
+        assert!(matches!(
+            job.add_in_place(&large, &mut second),
+            Err(Error::OutOfMemory { bytes: 524_288, .. })
+        ));
+        job.run();
+    });
+    assert!(first == packed && second == plain);
+}
+
+fn pieces_without_memory_share_the_jobs_scratch() {
+    let (plan, mut packed) = regrouping(1024);
+    let mut layers = vec![packed.clone(); 4];
+    plan.run_in_place(&mut packed, &[0]).unwrap();
+    let mut job = Job::new(&[0]);
+    layers.iter_mut().for_each(|layer| job.add_in_place(&plan, layer).unwrap());
+    let pieces = job.split(4);
+    assert_eq!(pieces.len(), 4);
+    std::thread::scope(|scope| {
+        for piece in pieces {
+            scope.spawn(|| with_heap_limit(1000, || Piece::run(piece)));
+        }
+    });
+    assert!(layers.iter().all(|layer| *layer == packed));
 }

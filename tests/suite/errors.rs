@@ -10,6 +10,7 @@ use kvpack::{
 };
 use kvpack_model::{Cache, Case, Form, Outcome, Target};
 
+use crate::allocations::with_heap_limit;
 use crate::{Tests, named};
 
 pub const TESTS: Tests<fn()> = named![every_error_names_its_cause, a_refused_layer_leaves_the_job_as_it_was];
@@ -67,6 +68,10 @@ fn formats() -> Vec<Row> {
         refusal(|case| case.destination.form = Form::Strided([keys, Strides { offset, ..keys }]))
     };
     let latent = Shape::latent(4, 16, 576);
+    // Each value is one element further from its key than the last, and none ever reaches the next key.
+    let drifting = |offset, block| Strides { offset, block, head: 0, token: 0 };
+    let rows = Shape { blocks: 1 << 23, heads: 1, block_size: 1, key_dim: 1, value_dim: 1 };
+    let intricate = Format::strided(Bf16, rows, drifting(0, 1 << 24), drifting(1, (1 << 24) + 1));
     vec![
         (shaped(Shape { blocks: 0, ..SHAPE }), "EmptyDimension", "blocks is 0"),
         (shaped(Shape { heads: 0, ..SHAPE }), "EmptyDimension", "heads is 0"),
@@ -81,6 +86,7 @@ fn formats() -> Vec<Row> {
         (strided(Strides { head: 0, ..ROWS }, 16), "OverlappingStrides", "head stride is 0"),
         (strided(Strides { block: 1000, ..ROWS }, 16), "OverlappingStrides", "block stride is 1000"),
         (strided(ROWS, 15), "OverlappingHalves", "values at offset 15"),
+        (intricate.unwrap_err(), "IntricateStrides", "4194304 comparisons"),
         (strided(ROWS, 17), "OverlappingHalves", "values at offset 17"),
         (strided(Strides { token: 40, head: 640, block: 1280, ..ROWS }, 16), "TileNotDense", "stride of 40"),
         (shaped(latent), "LatentCache", "packed"),
@@ -143,7 +149,24 @@ fn in_place() -> Vec<Row> {
         });
         (error, "NotInPlace", words)
     };
+    // The first tile has the same bytes in both, but the others do not, since keys and values step apart.
+    let woven = |heads, strides: [[(usize, usize, usize); 2]; 2]| {
+        let shape = Shape { blocks: 1, heads, block_size: 2, key_dim: 1, value_dim: 1 };
+        let [source, destination] = strides.map(|halves| Cache {
+            form: Form::Strided(halves.map(|(offset, head, token)| Strides {
+                offset,
+                block: 0,
+                head,
+                token,
+            })),
+            ..Cache::fused(Bits16, shape)
+        });
+        let whole = Case { in_place: true, ..Case::new(source, destination, Target::Blocks(vec![0])) };
+        (refusal(|case| *case = whole), "NotInPlace", "same gapless bytes")
+    };
     vec![
+        woven(2, [[(1, 100, 2), (0, 200, 2)], [(1, 100, 1), (0, 200, 3)]]),
+        woven(3, [[(0, 4, 2), (1, 8, 2)], [(0, 4, 3), (1, 8, 1)]]),
         row(|case| (case.source.dtype, case.cast) = (F32, Some(Cast::Round)), "differ in size"),
         row(|case| case.source.form = Form::Separate(Order::HeadMajor), "one buffer"),
         row(|case| case.source.form = Form::Split(Order::HeadMajor), "same gapless bytes"),
@@ -217,8 +240,10 @@ fn buffers() -> Vec<Row> {
             job.add_in_place(&plan, at(0)).and_then(|()| job.add_in_place(&plan, at(0))),
         ]
     };
+    let starved = with_heap_limit(1000, || plan.run_in_place(&mut memory, &[0]));
     assert!(memory == original);
     vec![
+        (starved.unwrap_err(), "OutOfMemory", "1024 bytes for scratch"),
         (mistyped.unwrap_err(), "ElementMismatch", "f16, but its format holds bf16"),
         (pair.unwrap_err(), "BufferCount", "takes 1 buffer(s), but 2"),
         (

@@ -4,8 +4,8 @@ use std::ptr;
 
 use kvpack::half::{bf16, f16};
 use kvpack::{
-    Backend, BufferMut, Cast, DType, Format, Job, Layout, Order, Piece, Plan, Request, Shape, Stores,
-    Strides, heads_of_rank,
+    Backend, BufferMut, Cast, DType, Format, Job, Layout, Order, Piece, Plan, Request, Shape, Strides,
+    heads_of_rank,
 };
 use kvpack_model::{Cache, Case, Form, Target};
 
@@ -18,7 +18,7 @@ pub const TESTS: Tests<fn()> = named![
     typed_slices_and_pairs,
     layers_inside_blocks,
     everything_in_one_call,
-    a_job_large_enough_to_stream_by_itself,
+    views_with_unequal_strides,
 ];
 
 fn ranks_get_their_heads() {
@@ -110,9 +110,23 @@ fn everything_in_one_call() {
     case.assert_right(Backend::selected().unwrap().backend);
 }
 
-fn a_job_large_enough_to_stream_by_itself() {
-    let shape = Shape { blocks: 20, heads: 8, block_size: 64, key_dim: 128, value_dim: 128 };
-    let plain = Cache::fused(DType::Bf16, shape);
-    let case = Case::new(plain, plain.with_layout(Layout::Amx), Target::Blocks((0..20).rev().collect()));
-    Case { stores: Stores::Auto, ..case }.assert_right(Backend::selected().unwrap().backend);
+/// Every second tile of one allocation, and every second or third of the others, at any length.
+fn views_with_unequal_strides() {
+    let shape = Shape { blocks: 1_000_000, heads: 1, block_size: 2, key_dim: 1, value_dim: 1 };
+    let plan = |offset, block| {
+        let keys = Strides { offset, block, head: 0, token: 2 };
+        let format = Format::strided(DType::Bits8, shape, keys, Strides { offset: offset + 1, ..keys });
+        Plan::pack(format.unwrap(), Layout::Vec).unwrap()
+    };
+    for (offset, block, apart) in [(4, 16, true), (4, 24, true), (4, 12, false), (800_000, 16, false)] {
+        let (plans, mut cache) = ([plan(0, 8), plan(offset, block)], [1u8, 2, 3, 4].repeat(6 * shape.blocks));
+        let (bytes, mut job) = (ptr::from_mut(&mut cache[..]), Job::new(&[1]));
+        // SAFETY: the cache is initialised, and nothing but the job uses it until the job has run.
+        let added = plans
+            .iter()
+            .try_for_each(|plan| job.add_in_place(plan, unsafe { BufferMut::from_raw(bytes, None) }));
+        assert_eq!(added.is_ok(), apart, "{offset} {block}: {added:?}");
+        job.run();
+        assert_eq!(cache[offset + block..][..4] == [1, 3, 2, 4], apart);
+    }
 }

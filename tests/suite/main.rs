@@ -5,11 +5,13 @@ mod casts;
 mod child;
 mod conformance;
 mod errors;
+mod exhaustive;
 mod guard_pages;
 mod huge;
 mod interface;
 mod properties;
 mod selection;
+mod stores;
 #[cfg(target_os = "linux")]
 mod threads;
 
@@ -36,10 +38,13 @@ const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
     allocations::TESTS,
 ];
 const ONCE: &[Tests<fn()>] = &[
+    allocations::REFUSAL_TESTS,
     casts::ORACLE_TESTS,
     errors::TESTS,
+    exhaustive::TESTS,
     interface::TESTS,
     selection::TESTS,
+    stores::TESTS,
     #[cfg(target_os = "linux")]
     threads::TESTS,
 ];

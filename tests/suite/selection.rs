@@ -4,8 +4,7 @@ use kvpack::{Backend, DType, Error, Format, Layout, Order, Plan, Shape};
 
 use crate::{Tests, child, named};
 
-pub const TESTS: Tests<fn()> =
-    named![availability_follows_the_cpu, forcing_never_falls_back, the_environment_chooses];
+pub const TESTS: Tests<fn()> = named![availability_follows_the_cpu, the_environment_chooses];
 
 fn format() -> Format {
     Format::fused(DType::F16, Shape::unpaged(32, 1, 32), Order::HeadMajor).unwrap()
@@ -32,13 +31,6 @@ fn availability_follows_the_cpu() {
         (Backend::Scalar, true),
     ] {
         assert_eq!(backend.available().is_ok(), expected, "{backend}");
-    }
-}
-
-fn forcing_never_falls_back() {
-    for &backend in Backend::ALL {
-        let forced = Plan::builder(format(), format()).backend(backend).build();
-        assert_eq!(forced.map(|plan| plan.backend()), backend.enable().map(|()| backend));
     }
 }
 

@@ -52,16 +52,20 @@ impl Pipeline<'_> {
         let (direct, runs) = if side.is_rows() {
             let copies = self.only_copies(half) && task.live == count && len.is_multiple_of(LINE);
             let runs = Runs::new(tile.at(task.tokens.start, 0), len, count, tile.stride);
-            (self.steps.kernels.stream.filter(|_| copies).map(Way::StreamRows), runs)
+            (self.steps.kernels.stream.filter(|_| copies).map(Way::StreamRows), Some(runs))
         } else {
+            let patched =
+                side.shuffle.filter(|shuffle| (task.tokens.start | count).is_multiple_of(shuffle.tokens));
+            // An image is a whole tile.
+            let is_whole = count == self.route.to.shape().block_size;
             (
-                side.shuffle.and_then(|shuffle| shuffle.stream).map(Way::StreamShuffle),
-                Runs::single(tile.start, count * len),
+                patched.and_then(|shuffle| shuffle.stream).map(Way::StreamShuffle),
+                is_whole.then(|| Runs::single(tile.start, count * len)),
             )
         };
-        match direct {
-            Some(way) if (tile.start.addr() | tile.stride).is_multiple_of(LINE) => way,
-            _ if runs.can_stream() => Way::Drain(runs),
+        match (direct, runs) {
+            (Some(way), _) if (tile.start.addr() | tile.stride).is_multiple_of(LINE) => way,
+            (_, Some(runs)) if runs.can_stream() => Way::Drain(runs),
             _ => Way::Cached,
         }
     }
@@ -69,8 +73,8 @@ impl Pipeline<'_> {
     /// Writes the task's tokens of one half to `tile`.
     unsafe fn write(&mut self, task: &TileTask, half: Half, way: Way, tile: *mut u8) {
         let (side, channels) = (&self.steps.destination[half], self.channels(half));
-        // SAFETY: `way` checked that the lines are whole. A streaming task fills a packed tile, and both the tile
-        // and its chunks consist of whole patches.
+        // SAFETY: `way` checked that the lines are whole, and that a shuffle's tokens are whole patches, which
+        // `direct_tokens` keeps whole.
         unsafe {
             match way {
                 Way::StreamRows(kernel) => {

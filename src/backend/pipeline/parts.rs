@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::backend::kernel::LINE;
-use crate::backend::task::{Mode, TileTask};
+use crate::backend::{Mode, Route};
 use crate::format::Half;
 
 /// The parts of the scratch, in order. Each holds the task's tokens as gapless rows.
@@ -31,19 +31,19 @@ pub struct Parts([usize; 5]);
 impl Parts {
     pub const NONE: Self = Self([0; 5]);
 
-    pub fn of(task: &TileTask) -> Self {
-        let (from, to) = (&task.route.from, &task.route.to);
+    pub fn new(route: &Route, tokens: usize, mode: Mode) -> Self {
+        let (from, to) = (&route.from, &route.to);
         let (shape, from_size, to_size) = (to.shape(), from.dtype().size(), to.dtype().size());
         let widest = shape.key_dim.max(shape.value_dim);
         let rows = [
-            (task.mode != Mode::Cached, shape.key_dim * to_size),
-            (task.mode != Mode::Cached, shape.value_dim * to_size),
-            (task.mode != Mode::InPlace && to.is_packed(), widest * to_size),
+            (mode != Mode::Cached, shape.key_dim * to_size),
+            (mode != Mode::Cached, shape.value_dim * to_size),
+            (mode != Mode::InPlace && to.is_packed(), widest * to_size),
             (from.is_packed() && from_size != to_size, widest * from_size),
         ];
         let mut boundaries = [0; 5];
         for (index, (needed, row)) in rows.into_iter().enumerate() {
-            let bytes = if needed { task.tokens.len() * row } else { 0 };
+            let bytes = if needed { tokens * row } else { 0 };
             boundaries[index + 1] = boundaries[index] + bytes.next_multiple_of(LINE);
         }
         Self(boundaries)

@@ -42,13 +42,20 @@ fn want(
     traffic: &mut Traffic,
 ) {
     let (shape, size) = (format.shape(), format.dtype().size());
-    // In a packed tile a range of tokens is spread all over.
-    let tokens = if format.is_packed() { 0..shape.block_size } else { tokens };
+    // In a packed tile a range of tokens is spread all over, so much of it is best fetched as all of it.
+    let tokens =
+        if format.is_packed() && 2 * tokens.len() >= shape.block_size { 0..shape.block_size } else { tokens };
+    let is_scattered = format.is_packed() && tokens.len() < shape.block_size;
     let mut want_rows = |half, channels: usize| {
         let (strides, len) = (format.strides(half), channels * size);
-        let stride = if format.is_packed() { len } else { strides.token * size };
-        let start = tile(half).wrapping_add(tokens.start * stride);
-        let (rows, spacing) = (Runs::new(start, len, tokens.len(), stride), strides.head * size);
+        let rows = if is_scattered {
+            let (start, len, count, stride) = format.packed_runs(half, tokens.clone());
+            Runs::new(tile(half).wrapping_add(start * size), len * size, count, stride * size)
+        } else {
+            let stride = if format.is_packed() { len } else { strides.token * size };
+            Runs::new(tile(half).wrapping_add(tokens.start * stride), len, tokens.len(), stride)
+        };
+        let (start, spacing) = (rows.start, strides.head * size);
         if rows.len == spacing {
             // The longer a run, the more the hardware prefetcher helps.
             traffic.want(Runs::new(start, heads * spacing, rows.count, rows.stride));
@@ -57,7 +64,7 @@ fn want(
                 .for_each(|head| traffic.want(Runs { start: start.wrapping_add(head * spacing), ..rows }));
         }
     };
-    if format.is_fused() {
+    if format.is_fused() && !is_scattered {
         want_rows(Half::Keys, shape.row());
     } else {
         shape.halves().iter().for_each(|&half| want_rows(half, shape.channels(half)));

@@ -26,7 +26,7 @@ impl Case {
 }
 
 fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
-    match choices.within(0..=11) {
+    match choices.within(0..=13) {
         0 | 1 => damage_cache(choices, &mut case.source, strides[0]),
         2 | 3 => damage_cache(choices, &mut case.destination, strides[1]),
         // The same fault on both sides gets past the checks that compare them.
@@ -44,6 +44,7 @@ fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
             case.heads = Some((numbers[0]..numbers[1], numbers[2]));
         }
         10 => case.in_place ^= true,
+        11 | 12 => weave(choices, case),
         _ if choices.one_in(2) => case.shortfalls[choices.within(0..=1)] = choices.pick(&[1, 64, usize::MAX]),
         _ => {
             const SCALES: &[f32] =
@@ -53,6 +54,30 @@ fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
             case.cast = choices.pick(&[None, Some(Cast::Round), Some(quantize)]);
         }
     }
+}
+
+/// Replaces the call by one in place on tiny tiles, whose keys and values interleave and step independently.
+fn weave(choices: &mut Choices, case: &mut Case) {
+    let [blocks, heads, block_size] = [1, 2, 2].map(|usual| choices.pick(&[usual, usual, 1, 2, 3]));
+    let dim = choices.pick(&[1, 16]);
+    let shape = Shape { blocks, heads, block_size, key_dim: dim, value_dim: dim };
+    let (tile, first) = (2 * block_size, choices.within(0..=1));
+    let outer = [first, 1 - first].map(|offset| {
+        let head = tile * choices.within(1..=3);
+        Strides {
+            offset: offset * dim,
+            block: head * heads * choices.within(1..=2) * dim,
+            head: head * dim,
+            token: 0,
+        }
+    });
+    for cache in [&mut case.source, &mut case.destination] {
+        let steps = choices.pick(&[[2, 2], [1, 3], [3, 1], [1, 1], [2, 4]]);
+        let form = Form::Strided([0, 1].map(|half| Strides { token: steps[half] * dim, ..outer[half] }));
+        *cache = Cache { shape, form, layout: Layout::Plain, ..*cache };
+    }
+    (case.in_place, case.heads, case.tokens) = (true, None, None);
+    case.target = Target::Blocks(vec![choices.within(0..=blocks - 1)]);
 }
 
 fn damage_cache(choices: &mut Choices, cache: &mut Cache, original: [Strides; 2]) {

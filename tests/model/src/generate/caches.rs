@@ -40,10 +40,12 @@ pub(super) fn shape(choices: &mut Choices) -> Shape {
 /// About as many tokens, in blocks of another size or in one unpaged run.
 pub(super) fn resized(choices: &mut Choices, shape: Shape) -> Shape {
     let tokens = shape.blocks * shape.block_size;
-    let block_size = match choices.within(0..=4) {
+    let block_size = match choices.within(0..=5) {
         0 => shape.block_size,
         1 | 2 => choices.pick(BLOCK_SIZES),
         3 => choices.within(1..=70),
+        // Long enough to be written in chunks, with whole panels.
+        4 => tokens.max(257).next_multiple_of(16),
         _ => tokens + choices.within(0..=3),
     };
     Shape { blocks: tokens.div_ceil(block_size) + choices.within(0..=1), block_size, ..shape }
@@ -53,11 +55,12 @@ pub(super) fn resized(choices: &mut Choices, shape: Shape) -> Shape {
 pub(super) fn any(choices: &mut Choices, dtype: DType, shape: Shape, plain_weight: usize) -> Cache {
     let order = choices.pick(ORDERS);
     let mut cache = Cache { dtype, shape, form: named_form(choices, shape, order), layout: Layout::Plain };
-    match choices.within(0..=5) {
-        0..=2 => {}
-        3 | 4 => cache.form = padded(choices, &cache),
-        _ => cache.form = scattered(choices, &cache),
-    }
+    cache.form = match choices.within(0..=7) {
+        0..=2 => cache.form,
+        3 | 4 => padded(choices, &cache),
+        5 => scattered(choices, &cache),
+        _ => independent(choices, &cache),
+    };
     if has_dense_tiles(&cache) { cache.with_layout(layout(choices, cache, plain_weight)) } else { cache }
 }
 
@@ -100,6 +103,26 @@ fn scattered(choices: &mut Choices, cache: &Cache) -> Form {
     let order = choices.distinct(3, 3).try_into().expect("three axes");
     let gaps = [(); 3].map(|()| choices.pick(SMALL_PADDINGS));
     nested(cache, choices.pick(PADDINGS), order, gaps)
+}
+
+/// Keys and values that each have strides of their own.
+fn independent(choices: &mut Choices, cache: &Cache) -> Form {
+    let order = choices.pick(ORDERS);
+    let draws = [(); 2].map(|()| {
+        let order = if choices.one_in(4) { choices.pick(ORDERS) } else { order };
+        let apart = Cache { form: Form::Separate(order), ..*cache };
+        let form = if choices.one_in(4) { scattered(choices, &apart) } else { padded(choices, &apart) };
+        Cache { form, ..apart }
+    });
+    let mut halves = [KEYS, VALUES].map(|half| draws[half].plain_strides()[half]);
+    if cache.shape.value_dim == 0 {
+        return Form::Strided([halves[KEYS]; 2]);
+    } else if choices.one_in(3) {
+        return Form::SeparateStrided(halves);
+    }
+    let first = choices.pick(&[KEYS, VALUES]);
+    halves[1 - first].offset += draws[first].buffer_lens()[first];
+    Form::Strided(halves)
 }
 
 /// Explicit strides that keep the halves as the cache's named form has them. The axes are token, head and
