@@ -214,6 +214,11 @@ impl Layer {
         (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes))
     }
 
+    /// Those of its tensors that are torch's.
+    pub fn torch_tensors(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        [&self.keys].into_iter().chain(&self.values).filter_map(Tensor::torch)
+    }
+
     pub fn starts(&self) -> (*mut u8, Option<*mut u8>) {
         (self.keys.start(), self.values.as_ref().map(Tensor::start))
     }

@@ -20,6 +20,8 @@ pub struct Export {
     /// The elements from the first to the end of the allocation.
     pub room: Option<usize>,
     pub writable: Writable,
+    /// The object, if it is torch's.
+    pub torch: Option<Py<PyAny>>,
 }
 
 /// What the absence of DLPack's read-only flag means.
@@ -60,7 +62,7 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export> {
 fn from_any(object: &Bound<'_, PyAny>) -> Result<Export> {
     let dlpack = call_dlpack(object)?;
     let writable = if let ImportedDlpack::Versioned(_) = dlpack { Writable::Yes } else { Writable::Unknown };
-    Ok(Export { dlpack, element: None, room: None, writable })
+    Ok(Export { dlpack, element: None, room: None, writable, torch: None })
 }
 
 /// torch's `__dlpack__` costs as much as packing a tile. Its C exchange API is quick, but checks nothing.
@@ -87,7 +89,7 @@ fn from_torch(tensor: &Bound<'_, PyAny>) -> Result<Export> {
         Ok(Some(exchanged)) => ImportedDlpack::Versioned(exchanged.into_parts().0),
         _ => call_dlpack(tensor)?,
     };
-    Ok(Export { dlpack, element: None, room: Some(room), writable })
+    Ok(Export { dlpack, element: None, room: Some(room), writable, torch: Some(tensor.clone().unbind()) })
 }
 
 /// A storage can be shrunk or freed under its tensors, and that of a fake or zero tensor has no memory.
@@ -124,7 +126,7 @@ fn from_numpy(array: &Bound<'_, PyAny>) -> Result<Export> {
         _ => return Err(dtype::unsupported(name)),
     };
     // Before it had the flag, NumPy refused to export a read-only array.
-    Ok(Export { dlpack, element, room: None, writable: Writable::Yes })
+    Ok(Export { dlpack, element, room: None, writable: Writable::Yes, torch: None })
 }
 
 /// Skips `__dlpack_device__`, which is slow, and for pinned memory disagrees with the export.

@@ -1,8 +1,10 @@
 //! Planning, checking and running all the layers of a call as one job.
 
 use kvpack::{Buffer, BufferMut, Format, Job, Plan, Request};
-use pyo3::Python;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
 
+use crate::autograd;
 use crate::cache::Layer;
 use crate::error::{Refusal, Result};
 use crate::threads::Threads;
@@ -13,6 +15,18 @@ pub struct Step<'a> {
     pub destination: &'a Layer,
     /// The formats of those two, each in any layout that [`Layer::format_in`] gave.
     pub formats: [Format; 2],
+}
+
+impl Step<'_> {
+    fn is_in_place(&self) -> bool {
+        self.source.starts() == self.destination.starts()
+    }
+
+    /// The torch tensors whose memory changes. In place, the source may be an alias with a counter of its own.
+    fn written(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        let is_alias = self.is_in_place() && !std::ptr::eq(self.source, self.destination);
+        [self.destination].into_iter().chain(is_alias.then_some(self.source)).flat_map(Layer::torch_tensors)
+    }
 }
 
 /// Runs the steps without the GIL. `plan` is called once for each run of layers with the same formats.
@@ -40,7 +54,7 @@ pub fn run(
         // SAFETY: the format's elements are those of writable tensors, which the layer keeps alive for longer
         // than the job. As with any library's kernel, other Python threads must leave them alone meanwhile.
         let destination = unsafe { BufferMut::from_raw(keys, values) };
-        let added = if step.source.starts() == step.destination.starts() {
+        let added = if step.is_in_place() {
             job.add_in_place(plan, destination)
         } else {
             let (keys, values) = step.source.memory();
@@ -49,6 +63,10 @@ pub fn run(
         };
         added.map_err(in_layer(layer))?;
     }
+    // After the last check, so that a refusal bumps nothing, and before the first write, in case it raises.
+    let written = PyList::empty(py);
+    steps.iter().flat_map(Step::written).try_for_each(|tensor| written.append(tensor))?;
+    autograd::mark_written(&written)?;
     py.detach(|| threads.run(job));
     Ok(())
 }

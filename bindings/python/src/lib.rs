@@ -1,5 +1,6 @@
 //! `kvpack._native`: turns Python's tensors and arguments into kvpack's formats and jobs.
 
+mod autograd;
 mod backend;
 mod cache;
 mod convert;

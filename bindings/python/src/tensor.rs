@@ -31,6 +31,7 @@ impl Axis {
 /// Its elements stay readable, and writable if that was asked for, until it is dropped.
 pub struct Tensor {
     _owner: ImportedDlpack,
+    torch: Option<Py<PyAny>>,
     start: *mut u8,
     element: DLDataType,
     axes: [Axis; MAX_AXES],
@@ -81,7 +82,12 @@ impl Tensor {
         if access == Access::Write && elements > 0 {
             check_writable(&export, start)?;
         }
-        Ok(Self { _owner: export.dlpack, start, element, axes, rank, span })
+        Ok(Self { _owner: export.dlpack, torch: export.torch, start, element, axes, rank, span })
+    }
+
+    /// The object that it came from, if that is torch's.
+    pub fn torch(&self) -> Option<&Py<PyAny>> {
+        self.torch.as_ref()
     }
 
     pub fn element(&self) -> DLDataType {
