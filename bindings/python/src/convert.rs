@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyString};
 
 use crate::cache::Cache;
-use crate::error::{Result, refuse, type_name};
+use crate::error::{Result, refuse, repr, type_name};
 use crate::ids;
 use crate::job::{self, Step};
 use crate::tensor::Access;
@@ -127,13 +127,14 @@ impl Options {
 }
 
 fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {
+    // A range runs no code of the caller's, so these fail only where a number is too large.
     if heads.step().ok() != Some(1) {
-        refuse!(Value, "heads is {heads}: its step must be 1");
+        refuse!(Value, "heads is {}: its step must be 1", repr(heads)?);
     }
     let index = |bound: PyResult<isize>| usize::try_from(bound.ok()?).ok();
     match (index(heads.start()), index(heads.stop())) {
         (Some(start), Some(stop)) => Ok(start..stop),
-        _ => refuse!(Index, "heads is {heads}, which is out of range"),
+        _ => refuse!(Index, "heads is {}, which is out of range", repr(heads)?),
     }
 }
 
@@ -144,7 +145,7 @@ fn parse_cast(cast: &Bound<'_, PyAny>) -> Result<Cast> {
     }
     match cast.cast::<PyString>() {
         Ok(name) if name == "round" => Ok(Cast::Round),
-        Ok(name) => refuse!(Value, "unknown cast {name:?}: expected \"round\" or a kvpack.Quantize"),
-        Err(_) => refuse!(Type, "cast must be \"round\" or a kvpack.Quantize, not {}", type_name(cast)),
+        Ok(name) => refuse!(Value, "unknown cast {}: expected \"round\" or a kvpack.Quantize", repr(name)?),
+        Err(_) => refuse!(Type, "cast must be \"round\" or a kvpack.Quantize, not {}", type_name(cast)?),
     }
 }

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::error::{Refusal, Result, refuse};
+use crate::error::{Refusal, Result, refuse, text};
 
 /// The name in torch, NumPy and ml_dtypes, and the code in DLPack.
 const FLOATS: [(DType, &str, Code); 5] = [
@@ -32,8 +32,8 @@ pub fn float_element(name: &str) -> Option<DLDataType> {
 /// A dtype argument: kvpack's name for it, or a dtype of torch or NumPy.
 pub fn parse(object: &Bound<'_, PyAny>) -> Result<DType> {
     let text = match object.cast::<PyType>() {
-        Ok(scalar_type) => scalar_type.getattr(intern!(object.py(), "__name__"))?.to_string(),
-        Err(_) => object.to_string(),
+        Ok(scalar_type) => text(&scalar_type.getattr(intern!(object.py(), "__name__"))?)?,
+        Err(_) => text(object)?,
     };
     let name = text.strip_prefix("torch.").unwrap_or(&text);
     let float = FLOATS.iter().find(|&&(_, known, _)| known == name).map(|&(dtype, ..)| dtype);

@@ -3,14 +3,14 @@
 use dlpark::ffi::{DLDataType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
 use dlpark::python::consumer::exchange::ExchangeApi;
 use dlpark::python::{ImportedDlpack, from_dlpack};
-use pyo3::exceptions::{PyException, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyType};
 
 use crate::dtype;
-use crate::error::{Refusal, Result, refuse, type_name};
+use crate::error::{Refusal, Result, is_refusal, refuse, text, type_name};
 
 /// An object's memory, and what its library knows beyond DLPack.
 pub struct Export {
@@ -44,19 +44,16 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export> {
     } else if object.hasattr(intern!(object.py(), "__dlpack__"))? {
         from_any(object)
     } else {
-        refuse!(Type, "expected a torch tensor or a NumPy array, not {}", type_name(object));
+        refuse!(Type, "expected a torch tensor or a NumPy array, not {}", type_name(object)?);
     };
-    // Libraries refuse with BufferError, RuntimeError and others.
-    export.map_err(|refusal| match refusal {
-        Refusal::Python(error) if error.is_instance_of::<PyException>(object.py()) => {
-            let reason = error.value(object.py()).to_string();
-            Refusal::Value(format!(
-                "the tensor cannot be shared: {}",
-                reason.lines().next().unwrap_or_default()
-            ))
+    match export {
+        Err(Refusal::Python(error)) if is_refusal(object.py(), &error) => {
+            let reason = text(error.value(object.py()))?;
+            let reason = reason.lines().next().unwrap_or_default();
+            Err(Refusal::Caused(format!("the tensor cannot be shared: {reason}"), error))
         }
-        refusal => refusal,
-    })
+        export => export,
+    }
 }
 
 fn from_any(object: &Bound<'_, PyAny>) -> Result<Export> {
@@ -69,7 +66,7 @@ fn from_any(object: &Bound<'_, PyAny>) -> Result<Export> {
 fn from_torch(tensor: &Bound<'_, PyAny>) -> Result<Export> {
     let py = tensor.py();
     if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-        refuse!(Value, "the tensor is on {}: it must be in CPU memory", tensor.getattr("device")?);
+        refuse!(Value, "the tensor is on {}: it must be in CPU memory", text(&tensor.getattr("device")?)?);
     }
     if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
         refuse!(Value, "the tensor requires grad: pass tensor.detach()");
@@ -87,6 +84,7 @@ fn from_torch(tensor: &Bound<'_, PyAny>) -> Result<Export> {
         .and_then(|api| api.map(|api| api.import_managed_no_sync(tensor.as_borrowed())).transpose());
     let dlpack = match exchanged {
         Ok(Some(exchanged)) => ImportedDlpack::Versioned(exchanged.into_parts().0),
+        Err(error) if !is_refusal(py, &error) => return Err(error.into()),
         _ => call_dlpack(tensor)?,
     };
     Ok(Export { dlpack, element: None, room: Some(room), writable, torch: Some(tensor.clone().unbind()) })
@@ -111,7 +109,7 @@ fn from_numpy(array: &Bound<'_, PyAny>) -> Result<Export> {
     let py = array.py();
     let descriptor = array.getattr(intern!(py, "dtype"))?;
     if !descriptor.getattr(intern!(py, "isnative"))?.is_truthy()? {
-        refuse!(Type, "the array's dtype {descriptor} is not in this machine's byte order");
+        refuse!(Type, "the array's dtype {} is not in this machine's byte order", text(&descriptor)?);
     }
     let name = descriptor.getattr(intern!(py, "type"))?.getattr(intern!(py, "__name__"))?;
     let name: &str = name.extract()?;
@@ -142,7 +140,7 @@ fn call_dlpack(object: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
     })?;
     let capsule = match object.call_method(method, (), Some(keywords.bind(py))) {
         // Libraries from before DLPack 1.0 know neither keyword.
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0(method)?,
+        Err(error) if error.get_type(py).is(py.get_type::<PyTypeError>()) => object.call_method0(method)?,
         capsule => capsule?,
     };
     from_dlpack(capsule.as_borrowed(), None, None)

@@ -3,11 +3,12 @@
 use dlpark::ffi::DLDataTypeCode;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyRange, PySequence, PyString, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 use pyo3::{Borrowed, intern};
 
 use crate::dtype;
-use crate::error::{Refusal, Result, refuse, type_name};
+use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
 use crate::tensor::{Access, Tensor};
 
 /// An argument that counts something.
@@ -42,15 +43,25 @@ fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) ->
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
         || object.is_instance_of::<PyByteArray>();
-    if !is_builtin && (is_text || object.cast::<PySequence>().is_err()) {
+    if !is_builtin && (is_text || !is_sequence(object)?) {
         refuse!(
             Type,
             "expected a sequence of integers or an int32 or int64 tensor, not {}",
-            type_name(object)
+            type_name(object)?
         );
     }
     let items = object.try_iter()?.map(|item| convert(integer(&item?, Refusal::Index)?));
-    collect(object.len().unwrap_or(usize::MAX), items)
+    let len = match object.len() {
+        Err(error) if is_overflow(object.py(), &error) => usize::MAX,
+        len => len?,
+    };
+    collect(len, items)
+}
+
+/// A cast to `PySequence` would swallow what the test raises.
+fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static SEQUENCE: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    object.is_instance(SEQUENCE.import(object.py(), "collections.abc", "Sequence")?)
 }
 
 fn from_tensor<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
@@ -88,21 +99,30 @@ fn collect<T>(len: usize, items: impl Iterator<Item = Result<T>>) -> Result<Vec<
 }
 
 fn integer(object: &Bound<'_, PyAny>, too_large: fn(String) -> Refusal) -> Result<i64> {
-    // A list of flags is a mask, not the ids 0 and 1.
-    if !object.is_exact_instance_of::<PyInt>() && is_flag(object)? {
-        refuse!(Type, "expected an integer, not bool");
-    }
-    i64::extract(Borrowed::from(object)).or_else(|error| {
-        if error.is_instance_of::<PyOverflowError>(object.py()) {
-            return Err(too_large("an integer is out of range: it must fit 64 bits".to_owned()));
+    let py = object.py();
+    match i64::extract(Borrowed::from(object)) {
+        // A list of flags is a mask, not the ids 0 and 1.
+        Ok(0 | 1) if is_flag(object)? => refuse!(Type, "expected an integer, not bool"),
+        Err(error) if is_overflow(py, &error) => {
+            Err(too_large("an integer is out of range: it must fit 64 bits".to_owned()))
         }
-        refuse!(Type, "expected an integer, not {}", type_name(object))
-    })
+        Err(error) if is_native_refusal(py, &error) => {
+            refuse!(Type, "expected an integer, not {}", type_name(object)?)
+        }
+        value => Ok(value?),
+    }
 }
 
-/// Whether it is Python's bool, or a scalar of NumPy's or torch's.
-fn is_flag(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let py = object.py();
-    let item = object.hasattr(intern!(py, "item"))?.then(|| object.call_method0(intern!(py, "item")).ok());
-    Ok(item.flatten().as_ref().unwrap_or(object).is_instance_of::<PyBool>())
+fn is_overflow(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyOverflowError>(py) && is_native_refusal(py, error)
+}
+
+/// Whether an integer is Python's bool, or a boolean scalar of an array library's.
+fn is_flag(integer: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = integer.py();
+    if integer.is_instance_of::<PyInt>() || !integer.hasattr(intern!(py, "dtype"))? {
+        return Ok(integer.is_instance_of::<PyBool>());
+    }
+    let Some(item) = integer.getattr_opt(intern!(py, "item"))? else { return Ok(false) };
+    Ok(item.call0()?.is_instance_of::<PyBool>())
 }

@@ -5,7 +5,7 @@ use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::error::{Refusal, Result, refuse};
+use crate::error::{Refusal, Result, refuse, repr};
 use crate::ids;
 
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ impl FromPyObject<'_, '_> for Threads {
     fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<Self> {
         match object.cast::<PyString>() {
             Ok(name) if *name == "openmp" => Ok(Self::OpenMp),
-            Ok(name) => refuse!(Value, "threads is {:?}: expected a count or \"openmp\"", *name),
+            Ok(_) => refuse!(Value, "threads is {}: expected a count or \"openmp\"", repr(&object)?),
             Err(_) => match ids::count("threads", &object)? {
                 0 => refuse!(Value, "threads is 0: it must be at least 1"),
                 threads => Ok(Self::UpTo(threads)),
