@@ -106,7 +106,7 @@ impl Cache {
             "token-major" => {
                 refuse!(Value, "a packed cache is head-major: view it as [blocks, heads, block_size, dim]")
             }
-            _ => refuse!(Value, "unknown order {order:?}: expected head-major or token-major"),
+            _ => refuse!(Value, "unknown order {order:?}: expected \"head-major\" or \"token-major\""),
         };
         Ok(Self { layers, form, order, layout, dtype: dtype.map(dtype::parse).transpose()? })
     }
@@ -139,7 +139,12 @@ impl Cache {
                 let values = Tensor::new(values[index].bind(py), access)?;
                 let value_dtype = dtype::held_by(values.element(), self.dtype)?;
                 if value_dtype != dtype {
-                    refuse!(Type, "the keys are {dtype} but the values are {value_dtype}");
+                    refuse!(
+                        Type,
+                        "the keys are {} but the values are {}",
+                        dtype::name(dtype),
+                        dtype::name(value_dtype)
+                    );
                 }
                 let (value_shape, value_strides) = self.geometry(&values)?;
                 let [of_keys, of_values] =

@@ -19,7 +19,10 @@ const FLOATS: [(DType, &str, Code); 5] = [
 const INTEGERS: [(DType, &str); 3] =
     [(DType::Bits8, "int8"), (DType::Bits16, "int16"), (DType::Bits32, "int32")];
 
-fn is_bits(dtype: DType) -> bool {
+pub const SUPPORTED: &str =
+    "a cache holds float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, or integers of 8, 16 or 32 bits";
+
+pub fn is_bits(dtype: DType) -> bool {
     INTEGERS.iter().any(|&(bits, _)| bits == dtype)
 }
 
@@ -53,29 +56,48 @@ pub fn held_by(element: DLDataType, stated: Option<DType>) -> Result<DType> {
         (None, _) => Err(unsupported(&describe(element))),
         (Some(own), None) => Ok(own),
         (Some(own), Some(stated)) if own == stated || (is_bits(own) && fits(&stated)) => Ok(stated),
-        (Some(_), Some(stated)) => refuse!(Type, "a tensor of {} cannot hold {stated}", describe(element)),
+        (Some(_), Some(stated)) => {
+            refuse!(Type, "a tensor of {} cannot hold {}", describe(element), name(stated))
+        }
     }
 }
 
 pub fn unsupported(name: &str) -> Refusal {
-    Refusal::Type(format!(
-        "unsupported dtype {name}: a cache holds float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, \
-         or integers of 8, 16 or 32 bits"
-    ))
+    Refusal::Type(format!("unsupported dtype {name}: {SUPPORTED}"))
 }
 
-pub fn describe(DLDataType { code, bits, .. }: DLDataType) -> String {
-    let family = match code {
-        Code::INT => "int",
-        Code::UINT => "uint",
-        Code::FLOAT => "float",
-        Code::COMPLEX => "complex",
-        Code::BOOL => return "bool".to_owned(),
-        _ => {
-            let float = FLOATS.iter().find(|float| float.2 == code);
-            return float
-                .map_or_else(|| format!("{bits}-bit DLPack type {}", code.0), |float| float.1.to_owned());
-        }
+/// What torch and NumPy call it. Bits may be signed or not.
+pub fn python_name(dtype: DType) -> String {
+    let float = FLOATS.iter().find(|float| float.0 == dtype);
+    float.map_or_else(|| format!("{}-bit integers", dtype.size() * 8), |float| float.1.to_owned())
+}
+
+/// For a message. A float has two names, and `dtype=` takes either.
+pub fn name(dtype: DType) -> String {
+    if is_bits(dtype) { python_name(dtype) } else { format!("{dtype} ({})", python_name(dtype)) }
+}
+
+/// What torch and ml_dtypes call a tensor's elements, whether or not a cache can hold them.
+pub fn describe(DLDataType { code, bits, lanes }: DLDataType) -> String {
+    let scalar = match code {
+        Code::INT => &format!("int{bits}"),
+        Code::UINT => &format!("uint{bits}"),
+        Code::FLOAT => &format!("float{bits}"),
+        Code::BFLOAT => &format!("bfloat{bits}"),
+        Code::COMPLEX => &format!("complex{bits}"),
+        Code::BOOL => "bool",
+        Code::FLOAT8_E3M4 => "float8_e3m4",
+        Code::FLOAT8_E4M3 => "float8_e4m3",
+        Code::FLOAT8_E4M3B11FNUZ => "float8_e4m3b11fnuz",
+        Code::FLOAT8_E4M3FN => "float8_e4m3fn",
+        Code::FLOAT8_E4M3FNUZ => "float8_e4m3fnuz",
+        Code::FLOAT8_E5M2 => "float8_e5m2",
+        Code::FLOAT8_E5M2FNUZ => "float8_e5m2fnuz",
+        Code::FLOAT8_E8M0FNU => "float8_e8m0fnu",
+        Code::FLOAT6_E2M3FN => "float6_e2m3fn",
+        Code::FLOAT6_E3M2FN => "float6_e3m2fn",
+        Code::FLOAT4_E2M1FN => "float4_e2m1fn",
+        _ => &format!("opaque{bits}"),
     };
-    format!("{family}{bits}")
+    if lanes == 1 { scalar.to_owned() } else { format!("{scalar}_x{lanes}") }
 }

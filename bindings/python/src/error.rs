@@ -56,7 +56,7 @@ impl From<Error> for Refusal {
             Error::InvalidCast { .. } => Self::Type,
             _ => Self::Value,
         };
-        kind(error.to_string())
+        kind(crate::message::of(&error))
     }
 }
 

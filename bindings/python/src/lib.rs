@@ -10,6 +10,7 @@ mod error;
 mod export;
 mod ids;
 mod job;
+mod message;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod pack;

@@ -5,10 +5,10 @@ use pyo3::prelude::*;
 
 use crate::cache::{Cache, Layer};
 use crate::error::{Result, refuse};
-use crate::ids;
 use crate::job::{self, Step};
 use crate::tensor::Access;
 use crate::threads::Threads;
+use crate::{dtype, ids};
 
 /// Packs `blocks` of a fused [blocks, heads, block_size, key_dim + value_dim] cache in place.
 ///
@@ -89,8 +89,9 @@ fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {
         }
         (None, dtype) => refuse!(
             Value,
-            "layout=\"auto\" cannot decide for a tensor of {dtype}, whose layout depends on the model's \
-             dtype: name one, or ask kvpack.vllm_layout"
+            "layout=\"auto\" cannot decide for a tensor of {}, whose layout depends on the model's \
+             dtype: name one, or ask kvpack.vllm_layout",
+            dtype::python_name(dtype)
         ),
     })
 }

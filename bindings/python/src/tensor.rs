@@ -5,6 +5,7 @@ use dlpark::ffi::{DLDataType, DLDeviceType};
 use dlpark::python::ImportedDlpack;
 use pyo3::prelude::*;
 
+use crate::dtype;
 use crate::error::{Refusal, Result, refuse};
 use crate::export::{Export, Writable, export};
 
@@ -47,11 +48,11 @@ impl Tensor {
         let view = export.dlpack.validate().map_err(malformed)?;
         let device = view.device().device_type;
         if !HOST_MEMORY.contains(&device) {
-            refuse!(Value, "the tensor is on DLPack device type {}: it must be in CPU memory", device.0);
+            refuse!(Value, "the tensor is on {}: it must be in CPU memory", device_name(device));
         }
         let element = export.element.unwrap_or(view.dtype());
         if element.lanes != 1 {
-            refuse!(Type, "the tensor's elements are vectors of {} lanes", element.lanes);
+            return Err(dtype::unsupported(&dtype::describe(element)));
         }
         let rank = view.ndim();
         if rank > MAX_AXES {
@@ -105,6 +106,20 @@ impl Tensor {
     /// From the first element to the end of the highest, gaps included.
     pub fn bytes(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.start, self.span)
+    }
+}
+
+/// torch's name for it, where torch has one.
+fn device_name(device: DLDeviceType) -> &'static str {
+    match device {
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => "cuda",
+        DLDeviceType::ROCM => "hip",
+        DLDeviceType::METAL => "mps",
+        DLDeviceType::ONEAPI => "xpu",
+        DLDeviceType::OPENCL => "opencl",
+        DLDeviceType::VULKAN => "vulkan",
+        DLDeviceType::MAIA => "maia",
+        _ => "an accelerator",
     }
 }
 

@@ -1,0 +1,76 @@
+//! The library's errors in Python's words: its keywords, and the dtypes of torch and NumPy.
+
+use kvpack::{DType, Error};
+
+use crate::dtype::{SUPPORTED, is_bits, name, python_name};
+
+pub fn of(error: &Error) -> String {
+    let remedy = match *error {
+        Error::InvalidCast { from, to, .. } => return invalid_cast(from, to),
+        Error::LayoutElement { layout, dtype, sizes, .. } => {
+            return format!("the {layout} layout cannot hold {}: it takes elements of {sizes}", name(dtype));
+        }
+        Error::InvalidModelType { model, .. } => {
+            return format!("model_dtype is {}: a model computes in {WIDE}", name(model));
+        }
+        Error::NotPlainAndPacked { layout, .. } => {
+            return format!("pack and unpack take a packed layout, such as \"vec\", not layout=\"{layout}\"");
+        }
+        Error::BlockCountMismatch { sources, destinations, expected, .. } => {
+            return format!(
+                "{sources} source blocks fill {expected} destination blocks, but {destinations} are listed in \
+                 destination_blocks (give num_tokens if the last block is partial)"
+            );
+        }
+        Error::UnknownName { kind: "element type", ref name, .. } => {
+            return format!("unknown element type {name:?}: {SUPPORTED}");
+        }
+        Error::ShapeMismatch { dimension, from, to, .. } if dimension.contains("head") => {
+            return format!(
+                "the source has {from} heads but the destination has {to}: choose which to move with {HEADS}"
+            );
+        }
+        Error::HeadsOutOfRange { .. } => &format!("choose them with {HEADS}"),
+        Error::InvalidScale { half, .. } => &format!("see {half}_scale in cast=kvpack.Quantize(...)"),
+        Error::NotInPlace { .. } => "the source and the destination start at the same address",
+        Error::DuplicateDestination { .. } => "see destination_blocks",
+        Error::UnmappedBlocks { .. } => "give destination_blocks",
+        Error::TooManyTokens { .. } => "see num_tokens, or the length of slots",
+        Error::AmbiguousTokens { .. } => "list each block once, or leave num_tokens out",
+        Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
+        Error::BackendUnavailable { backend: kvpack::Backend::Amx, .. } => {
+            "on a CPU with AMX, call kvpack.enable_backend(\"amx\") first"
+        }
+        Error::BackendUnavailable { .. } => "see kvpack.backends()",
+        Error::Overflow { what, .. } => {
+            return format!("{what} overflows: it must be at most sys.maxsize bytes");
+        }
+        _ => return error.to_string(),
+    };
+    format!("{error}; {remedy}")
+}
+
+const WIDE: &str = "float16, bfloat16 or float32";
+const HEADS: &str = "heads=range(start, stop) and destination_head";
+
+fn invalid_cast(from: DType, to: DType) -> String {
+    let is_wide = |dtype| matches!(dtype, DType::F16 | DType::Bf16 | DType::F32);
+    let is_fp8 = |dtype| matches!(dtype, DType::F8E4M3 | DType::F8E5M2);
+    let rule = if from == to {
+        "kvpack.Quantize applies only when quantising to fp8 from a wider float, so leave cast out"
+    } else if is_fp8(from) {
+        &format!("the source of a cast must be {WIDE}")
+    } else if is_bits(from) {
+        "integers are never cast, so give the source's Cache a dtype=... that says what they hold"
+    } else if is_fp8(to) {
+        "it loses precision, so ask for it with cast=kvpack.Quantize(key_scale, value_scale)"
+    } else if is_wide(to) {
+        "it changes the bits, so ask for a rounding cast with cast=\"round\""
+    } else {
+        "nothing is cast to integers, so give the destination's Cache a dtype=... that says what they hold"
+    };
+    if is_bits(from) || is_bits(to) {
+        return format!("cannot convert {} to {}: {rule}", name(from), name(to));
+    }
+    format!("cannot convert {from} to {to} ({} to {}): {rule}", python_name(from), python_name(to))
+}
