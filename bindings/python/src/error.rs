@@ -1,11 +1,11 @@
-//! Refusals, as Python's three exceptions for bad input.
+//! Refusals, as Python's exceptions.
 
 use std::fmt::Display;
 
 use kvpack::Error;
 use pyo3::exceptions::{
-    PyAssertionError, PyAttributeError, PyBufferError, PyIndexError, PyNotImplementedError, PyOverflowError,
-    PyRuntimeError, PyTypeError, PyValueError,
+    PyAssertionError, PyAttributeError, PyBufferError, PyIndexError, PyMemoryError, PyNotImplementedError,
+    PyOverflowError, PyRuntimeError, PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
 
@@ -17,6 +17,7 @@ pub enum Refusal {
     Type(String),
     Value(String),
     Index(String),
+    Memory(String),
     /// A `ValueError`, caused by another library's refusal.
     Caused(String, PyErr),
     /// Raised by other code, and passed on as it is.
@@ -33,8 +34,11 @@ pub(crate) use refuse;
 
 impl Refusal {
     pub fn about(mut self, subject: impl Display) -> Self {
-        if let Self::Type(message) | Self::Value(message) | Self::Index(message) | Self::Caused(message, _) =
-            &mut self
+        if let Self::Type(message)
+        | Self::Value(message)
+        | Self::Index(message)
+        | Self::Memory(message)
+        | Self::Caused(message, _) = &mut self
         {
             *message = format!("{subject}: {message}");
         }
@@ -54,6 +58,7 @@ impl From<Error> for Refusal {
                 Self::Index
             }
             Error::InvalidCast { .. } => Self::Type,
+            Error::OutOfMemory { .. } => Self::Memory,
             _ => Self::Value,
         };
         kind(crate::message::of(&error))
@@ -72,6 +77,7 @@ impl From<Refusal> for PyErr {
             Refusal::Type(message) => PyTypeError::new_err(message),
             Refusal::Value(message) => PyValueError::new_err(message),
             Refusal::Index(message) => PyIndexError::new_err(message),
+            Refusal::Memory(message) => PyMemoryError::new_err(message),
             Refusal::Caused(message, cause) => {
                 let error = PyValueError::new_err(message);
                 Python::attach(|py| error.set_cause(py, Some(cause)));

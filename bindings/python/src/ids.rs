@@ -89,10 +89,11 @@ fn from_tensor<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>)
 /// A `range` or a broadcast tensor can be longer than memory, and a failed allocation would abort.
 fn collect<T>(len: usize, items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
     let mut all = Vec::new();
-    if all.try_reserve_exact(len).is_err() {
-        refuse!(Value, "there are too many to hold in memory");
-    }
+    let too_many = |_| Refusal::Value("there are too many to hold in memory".to_owned());
+    all.try_reserve_exact(len).map_err(too_many)?;
     for item in items {
+        // A sequence may yield more than its length.
+        all.try_reserve(1).map_err(too_many)?;
         all.push(item?);
     }
     Ok(all)
