@@ -105,6 +105,29 @@ static void buffers(const kvpack_plan *plan, kvpack_buffer cache, kvpack_buffer 
     free(both);
 }
 
+// Every tile starts at the same place in both formats, but the destination's last row ends one row later.
+static void a_destination_that_outgrows_the_source(void) {
+    enum { ROW = 128, BYTES = 203 * ROW * 2 };
+    kvpack_format from = {
+        .struct_size = sizeof from, .dtype = KVPACK_DTYPE_BITS16, .layout = KVPACK_LAYOUT_PLAIN,
+        .arrangement = KVPACK_ARRANGEMENT_STRIDED,
+        .blocks = 1, .heads = 2, .block_size = 2, .key_dim = ROW, .value_dim = ROW,
+        .keys = {ROW, 0, 100 * ROW, 2 * ROW}, .values = {0, 0, 200 * ROW, 2 * ROW},
+    };
+    kvpack_format to = from;
+    to.keys.token = ROW;
+    to.values.token = 3 * ROW;
+    kvpack_plan *plan = plan_of(from, to, NULL);
+    // ASan does not see Rust's writes, so the row past the buffer is the test's own, and is compared too.
+    kvpack_buffer memory = random_cache(to, 1);
+    EXPECT(memory.bytes == BYTES + ROW * 2);
+    kvpack_buffer cache = {memory.data, BYTES, NULL, 0};
+    kvpack_status status = kvpack_run_in_place(plan, cache, REQUEST(BLOCKS, IDS(0)));
+    EXPECT(status == KVPACK_ERROR_PLAN || status == KVPACK_ERROR_BUFFER);
+    EXPECT(same_bytes(memory, random_cache(to, 1)));
+    kvpack_plan_free(plan);
+}
+
 static void requests(const kvpack_plan *plan, kvpack_buffer cache, kvpack_buffer other) {
 #define RUN(request) kvpack_run(plan, read_only(other), cache, request)
     REFUSED(RUN(NULL), ARGUMENT, "request is NULL");
@@ -146,6 +169,7 @@ int main(void) {
     plans();
     backends();
     buffers(plan, cache, other);
+    a_destination_that_outgrows_the_source();
     requests(plan, cache, other);
     messages_belong_to_their_thread();
     EXPECT(same_bytes(cache, bf16_cache(1)) && same_bytes(other, bf16_cache(2)));
