@@ -26,7 +26,7 @@
 #define KVPACK_ABI_MAJOR 1
 
 // Rises when functions, constants or trailing struct fields are added.
-#define KVPACK_ABI_MINOR 0
+#define KVPACK_ABI_MINOR 1
 
 // How a call ended. Later versions may add errors, so compare with KVPACK_OK.
 typedef enum kvpack_status {
@@ -40,7 +40,7 @@ typedef enum kvpack_status {
     KVPACK_ERROR_FORMAT = 3,
     // The two formats and the options do not suit each other, or cannot run in place.
     KVPACK_ERROR_PLAN = 4,
-    // A buffer is NULL, short or misaligned, or overlaps another.
+    // A buffer is NULL, short or misaligned, or overlaps another, or cannot be shown not to.
     KVPACK_ERROR_BUFFER = 5,
     // A block id, slot or token count does not suit the caches.
     KVPACK_ERROR_REQUEST = 6,
@@ -50,6 +50,8 @@ typedef enum kvpack_status {
     KVPACK_ERROR_JOB = 8,
     // A bug in kvpack. The blocks that were being written are undefined.
     KVPACK_ERROR_INTERNAL = 9,
+    // Working memory could not be allocated. Nothing has been written. Since ABI 1.1.
+    KVPACK_ERROR_MEMORY = 10,
 } kvpack_status;
 
 // The type of a cache's elements. The BITS types are any data of that width: moved, but never cast.

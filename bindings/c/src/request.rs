@@ -3,7 +3,7 @@
 use kvpack::Request;
 
 use crate::arguments::{constant, growable, list, optional, refuse_if};
-use crate::status::{KVPACK_ERROR_REQUEST, Result};
+use crate::status::{KVPACK_ERROR_MEMORY, KVPACK_ERROR_REQUEST, Result};
 use kvpack_request_kind::*;
 
 /// What a request's `ids` mean.
@@ -70,7 +70,7 @@ impl OwnedRequest {
         let ids = match kind {
             KVPACK_REQUEST_BLOCKS => Ids::Blocks(blocks(ids)?),
             KVPACK_REQUEST_MAPPED => Ids::Mapped(blocks(sources)?, blocks(ids)?),
-            KVPACK_REQUEST_SLOTS => Ids::Slots(ids.to_vec()),
+            KVPACK_REQUEST_SLOTS => Ids::Slots(copy(ids, Ok)?),
         };
         Ok(Self { ids, tokens })
     }
@@ -89,5 +89,18 @@ impl OwnedRequest {
 fn blocks(ids: &[i64]) -> Result<Vec<usize>> {
     let out_of_range =
         |id| KVPACK_ERROR_REQUEST.because(format!("block {id} is out of range: ids count from 0"));
-    ids.iter().map(|&id| usize::try_from(id).map_err(|_| out_of_range(id))).collect()
+    copy(ids, |id| usize::try_from(id).map_err(|_| out_of_range(id)))
+}
+
+/// The caller chooses the length, and a failed `collect` would abort its process.
+fn copy<T>(ids: &[i64], convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    all.try_reserve_exact(ids.len()).map_err(|_| {
+        let bytes = ids.len() * size_of::<T>();
+        KVPACK_ERROR_MEMORY.because(format!("cannot allocate {bytes} bytes for a copy of the request's ids"))
+    })?;
+    for &id in ids {
+        all.push(convert(id)?);
+    }
+    Ok(all)
 }

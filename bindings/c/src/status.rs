@@ -20,7 +20,7 @@ pub enum kvpack_status {
     KVPACK_ERROR_FORMAT = 3,
     /// The two formats and the options do not suit each other, or cannot run in place.
     KVPACK_ERROR_PLAN = 4,
-    /// A buffer is NULL, short or misaligned, or overlaps another.
+    /// A buffer is NULL, short or misaligned, or overlaps another, or cannot be shown not to.
     KVPACK_ERROR_BUFFER = 5,
     /// A block id, slot or token count does not suit the caches.
     KVPACK_ERROR_REQUEST = 6,
@@ -30,6 +30,8 @@ pub enum kvpack_status {
     KVPACK_ERROR_JOB = 8,
     /// A bug in kvpack. The blocks that were being written are undefined.
     KVPACK_ERROR_INTERNAL = 9,
+    /// Working memory could not be allocated. Nothing has been written. Since ABI 1.1.
+    KVPACK_ERROR_MEMORY = 10,
 }
 pub(crate) use kvpack_status::*;
 
@@ -73,6 +75,7 @@ impl From<Error> for Failure {
             Error::BufferCount { .. }
             | Error::BufferTooShort { .. }
             | Error::Misaligned { .. }
+            | Error::IntricateStrides { .. }
             | Error::OverlappingBuffers { .. } => KVPACK_ERROR_BUFFER,
             Error::BlockOutOfRange { .. }
             | Error::AmbiguousTokens { .. }
@@ -83,6 +86,7 @@ impl From<Error> for Failure {
             | Error::SlotOutOfRange { .. }
             | Error::TokensWithSlots { .. } => KVPACK_ERROR_REQUEST,
             Error::BackendUnavailable { .. } => KVPACK_ERROR_BACKEND,
+            Error::OutOfMemory { .. } => KVPACK_ERROR_MEMORY,
             _ => KVPACK_ERROR_ARGUMENT,
         };
         status.because(error.to_string())

@@ -8,6 +8,7 @@
 
 SAME(KVPACK_ABI_MAJOR, 1);
 RUN(OK, ERROR_INTERNAL, 0, 9);
+SAME(KVPACK_ERROR_MEMORY, 10);
 RUN(DTYPE_F16, DTYPE_BITS32, 101, 108);
 RUN(LAYOUT_PLAIN, LAYOUT_BFMMLA, 201, 205);
 RUN(ARRANGEMENT_FUSED, ARRANGEMENT_SEPARATE_STRIDED, 301, 306);
@@ -31,6 +32,7 @@ AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
 
 int main(void) {
     OK(kvpack_check_abi(1, 0));
+    OK(kvpack_check_abi(1, 1));
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR, KVPACK_ABI_MINOR + 1), ABI, "the program needs ABI 1.");
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR + 1, 0), ABI, "the program needs ABI 2.0");
 
