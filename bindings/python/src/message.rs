@@ -38,8 +38,8 @@ pub fn of(error: &Error) -> String {
         Error::TooManyTokens { .. } => "see num_tokens, or the length of slots",
         Error::AmbiguousTokens { .. } => "list each block once, or leave num_tokens out",
         Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
-        Error::BackendUnavailable { backend: kvpack::Backend::Amx, .. } => {
-            "on a CPU with AMX, call kvpack.enable_backend(\"amx\") first"
+        Error::BackendUnavailable { reason, .. } if reason.contains("has not asked") => {
+            "call kvpack.enable_backend(\"amx\") first"
         }
         Error::BackendUnavailable { .. } => "see kvpack.backends()",
         Error::Overflow { what, .. } => {
