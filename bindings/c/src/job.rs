@@ -22,6 +22,7 @@ struct State {
     _request: OwnedRequest,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a job has one, and is already on the heap")]
 enum Stage {
     Open(Job<'static>),
     /// A piece is taken out by the thread that runs it.
