@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod fatal;
 mod host;
 mod info;
 mod progress;

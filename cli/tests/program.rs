@@ -62,10 +62,11 @@ fn info_names_the_selection_and_every_backend() {
 fn check_passes_or_skips_every_backend_by_name() {
     let report = output("portable", "check --expect portable");
     let (reference, consumer) = report.split_once("TDPBF16PS").unwrap();
-    for &backend in Backend::ALL.iter().filter(|&&backend| backend != Backend::Scalar) {
+    for &backend in Backend::ALL {
         let line = reference.lines().find(|line| line.starts_with(&format!("  {backend}"))).unwrap();
+        let least = if backend == Backend::Scalar { 300 } else { 900 };
         match line.split_once(": passed ") {
-            Some((_, count)) => assert!(count.split(' ').next().unwrap().parse::<usize>().unwrap() > 900),
+            Some((_, count)) => assert!(count.split(' ').next().unwrap().parse::<usize>().unwrap() > least),
             None => assert!(backend.enable().is_err() && line.contains(": skipped: "), "{line}"),
         }
     }

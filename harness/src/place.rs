@@ -20,9 +20,9 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    pub fn new(format: &Format, form: Form, misaligned: bool) -> Self {
+    pub fn new(format: &Format, form: Form) -> Self {
         let element_size = format.dtype().size();
-        let (start, len) = (LINE + usize::from(misaligned) * element_size, format.elements() * element_size);
+        let (start, len) = (LINE, format.elements() * element_size);
         let second = (form == Form::Unpaged).then(|| (start + len).next_multiple_of(PAGE) + start);
         Self { start, second, len, element_size }
     }

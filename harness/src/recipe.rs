@@ -29,15 +29,18 @@ pub struct Side {
 }
 
 impl Side {
-    fn format(&self, tokens: usize, capacity: usize) -> kvpack::Result<Format> {
-        let Model { dtype, heads, block_size, key_dim, value_dim } = self.model;
-        let shape = Shape { blocks: capacity / block_size, heads, block_size, key_dim, value_dim };
+    fn shape(&self, tokens: usize, capacity: usize) -> Shape {
+        let Model { heads, block_size, key_dim, value_dim, .. } = self.model;
+        let (blocks, block_size) =
+            if self.form == Form::Unpaged { (1, tokens) } else { (capacity / block_size, block_size) };
+        Shape { blocks, heads, block_size, key_dim, value_dim }
+    }
+
+    fn format(&self, shape: Shape) -> kvpack::Result<Format> {
         let plain = match self.form {
-            Form::Fused => Format::fused(dtype, shape, self.order),
-            Form::Split => Format::split(dtype, shape, self.order),
-            Form::Unpaged => {
-                Format::separate(dtype, Shape { blocks: 1, block_size: tokens, ..shape }, self.order)
-            }
+            Form::Fused => Format::fused(self.model.dtype, shape, self.order),
+            Form::Split => Format::split(self.model.dtype, shape, self.order),
+            Form::Unpaged => Format::separate(self.model.dtype, shape, self.order),
         };
         plain?.with_layout(self.layout)
     }
@@ -69,8 +72,6 @@ pub struct Recipe {
     pub heads: Option<(Range<usize>, usize)>,
     /// How the destination is written.
     pub stores: Stores,
-    /// Whether the buffers start one element past a cache line.
-    pub misaligned: bool,
 }
 
 impl Recipe {
@@ -85,7 +86,6 @@ impl Recipe {
             by_slot: false,
             heads: None,
             stores: Stores::Auto,
-            misaligned: false,
         }
     }
 
@@ -120,10 +120,24 @@ impl Recipe {
     }
 
     /// The source and the destination, with room for at least `capacity` tokens.
-    pub(crate) fn formats(&self, capacity: usize) -> kvpack::Result<[Format; 2]> {
+    pub fn shapes(&self, capacity: usize) -> [Shape; 2] {
         let block_size = self.from.model.block_size.max(self.to.model.block_size);
         let capacity = capacity.max(self.tokens).next_multiple_of(block_size);
-        Ok([self.from.format(self.tokens, capacity)?, self.to.format(self.tokens, capacity)?])
+        [self.from, self.to].map(|side| side.shape(self.tokens, capacity))
+    }
+
+    /// The cast between the two element types, if they differ.
+    pub fn cast(&self) -> Option<Cast> {
+        match self.dtypes() {
+            [from, to] if from == to => None,
+            [_, DType::F8E4M3 | DType::F8E5M2] => Some(Cast::Quantize { key_scale: 0.03, value_scale: 0.7 }),
+            _ => Some(Cast::Round),
+        }
+    }
+
+    pub(crate) fn formats(&self, capacity: usize) -> kvpack::Result<[Format; 2]> {
+        let [from, to] = self.shapes(capacity);
+        Ok([self.from.format(from)?, self.to.format(to)?])
     }
 
     pub(crate) fn plan(&self, [from, to]: [Format; 2], backend: Backend) -> kvpack::Result<Plan> {
@@ -131,13 +145,9 @@ impl Recipe {
         if let Some((range, first)) = self.heads.clone() {
             builder = builder.heads(range, first);
         }
-        match to.dtype() {
-            same if same == from.dtype() => builder,
-            DType::F8E4M3 | DType::F8E5M2 => {
-                builder.cast(Cast::Quantize { key_scale: 0.03, value_scale: 0.7 })
-            }
-            _ => builder.cast(Cast::Round),
+        if let Some(cast) = self.cast() {
+            builder = builder.cast(cast);
         }
-        .build()
+        builder.build()
     }
 }

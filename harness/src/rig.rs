@@ -40,8 +40,8 @@ impl<'m> Rig<'m> {
     /// Lays out the workload's layers.
     pub fn new(memory: &'m mut Memory, recipe: Recipe, workload: &Workload) -> Result<Self> {
         let formats = recipe.formats(workload.capacity)?;
-        let places = [(0, recipe.from), (1, recipe.to)]
-            .map(|(index, side)| Place::new(&formats[index], side.form, recipe.misaligned));
+        let places =
+            [(0, recipe.from), (1, recipe.to)].map(|(index, side)| Place::new(&formats[index], side.form));
         // A floor moves blocks of the larger element type, on both sides.
         let floor_end = LINE + recipe.cache_bytes(&formats);
         let end = places.iter().map(Place::end).fold(floor_end, usize::max);

@@ -1,16 +1,20 @@
 //! `kvpack check`.
 
+mod call;
 mod scenarios;
+mod stray;
 
 use std::io::{Write, stdout};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use kvpack::Backend;
 use kvpack_consumer::Outcome;
-use kvpack_harness::{Memory, Rig};
+use kvpack_model::Reference;
 
 use crate::host::{Host, label};
 use crate::progress::Progress;
+use scenarios::Scenario;
+use stray::Watch;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,41 +39,36 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
         ensure!(selected == expected, "the selected backend is {selected}, not {expected}");
     }
 
-    let mut failures = write_tallies(out, host, &compare_with_reference(host)?)?;
+    let tallies = compare(host, &scenarios::all(), |scenario| Reference::new(&scenario.call));
+    let mut failures = write_tallies(out, host, &tallies)?;
     failures += check_consumer(out, host)?;
     ensure!(failures == 0, "{failures} checks failed");
     Ok(writeln!(out, "\nEverything that ran passed.")?)
 }
 
-fn compare_with_reference(host: &Host) -> Result<Vec<Tally>> {
-    let backends = host.available().filter(|&backend| backend != Backend::Scalar);
+fn compare(host: &Host, scenarios: &[Scenario], reference: impl Fn(&Scenario) -> Reference) -> Vec<Tally> {
     let mut tallies =
-        Vec::from_iter(backends.map(|backend| Tally { backend, passed: 0, failures: Vec::new() }));
-    let mut memory = Memory::default();
-    let scenarios = scenarios::all();
+        Vec::from_iter(host.available().map(|backend| Tally { backend, passed: 0, failures: Vec::new() }));
     for (done, scenario) in scenarios.iter().enumerate() {
         let _progress = Progress::show(done, scenarios.len(), scenario.name);
-        let mut rig = match Rig::new(&mut memory, scenario.recipe.clone(), &scenario.workload()) {
-            Err(error) if error.is_unsuitable_layout() => continue,
-            rig => rig.with_context(|| scenario.to_string())?,
-        };
-        let plans: Result<Vec<_>, _> = tallies.iter().map(|tally| rig.plan(tally.backend)).collect();
-        let verdicts = plans.and_then(|plans| rig.verify(&plans, scenario.threads));
-        for (tally, verdict) in tallies.iter_mut().zip(verdicts.with_context(|| scenario.to_string())?) {
-            match verdict {
-                Ok(()) => tally.passed += 1,
-                Err(error) => tally.failures.push(format!("{scenario}: {error}")),
+        let mut reference = reference(scenario);
+        for (variant, (description, call)) in scenario.variants().enumerate() {
+            // Scalar takes as long as all the rest, and has no code that depends on stores or alignment.
+            for tally in tallies.iter_mut().filter(|tally| variant == 0 || tally.backend != Backend::Scalar) {
+                let _watch = Watch::start(format!("{} ({description})", label(tally.backend)));
+                match reference.check(&call, tally.backend) {
+                    Ok(()) => tally.passed += 1,
+                    Err(fault) => tally.failures.push(format!("{description}: {fault}")),
+                }
             }
         }
     }
-    let ran = |tally: &Tally| tally.passed + tally.failures.len();
-    ensure!(tallies.iter().all(|tally| ran(tally) > scenarios.len() / 4), "most conversions were refused");
-    Ok(tallies)
+    tallies
 }
 
 /// Gives the number of failures.
 fn write_tallies(out: &mut dyn Write, host: &Host, tallies: &[Tally]) -> Result<usize> {
-    writeln!(out, "Against the scalar reference, with guard bytes:")?;
+    writeln!(out, "Against the layout formulas, between guard pages:")?;
     for (backend, obstacle) in &host.backends {
         if let Some(reason) = obstacle {
             writeln!(out, "  {backend}: skipped: {reason}")?;
@@ -109,13 +108,26 @@ fn check_consumer(out: &mut dyn Write, host: &Host) -> Result<usize> {
 
 #[cfg(test)]
 mod tests {
+    use kvpack::Layout;
+
     use super::*;
 
     #[test]
-    fn a_difference_is_shown_and_counted() {
-        let tally = Tally { backend: Backend::Portable, passed: 4, failures: vec!["byte 7".to_owned()] };
+    fn a_wrong_result_is_shown_and_counted_for_every_backend() {
+        let (host, scenarios) = (Host::detect().unwrap(), scenarios::all());
+        // The first scenario packs in place, in two ways. This reference wants it left plain.
+        let tallies = compare(&host, &scenarios[..2], |Scenario { call, .. }| {
+            let layout = if call.in_place { Layout::Plain } else { call.destination.layout };
+            let destination = call.destination.with_layout(layout);
+            Reference::new(&kvpack_model::Case { destination, ..call.clone() })
+        });
         let mut out = Vec::new();
-        assert_eq!(write_tallies(&mut out, &Host::detect().unwrap(), &[tally]).unwrap(), 1);
-        assert!(String::from_utf8(out).unwrap().contains("portable: FAILED 1 of 5 conversions\n    byte 7"));
+        assert_eq!(write_tallies(&mut out, &host, &tallies).unwrap(), 2 * host.available().count() - 1);
+        let report = String::from_utf8(out).unwrap();
+        for backend in host.available() {
+            let share = if backend == Backend::Scalar { "1 of 2" } else { "2 of 5" };
+            let failed = format!("{}: FAILED {share} conversions\n    pack-in-place, from", label(backend));
+            assert!(report.contains(&failed), "{report}");
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! The conversions that `kvpack check` runs.
 
-use std::fmt;
-
 use kvpack::DType::{Bf16, F8E4M3, F8E5M2, F16, F32};
 use kvpack::{Layout, Stores};
-use kvpack_harness::{Case, Model, Recipe, Workload};
+use kvpack_harness::{Case, Model, Recipe};
+use kvpack_model::Placement;
+
+use super::call::call;
 
 /// Small, so that the reference is quick.
 const MODEL: Model = Model { heads: 2, key_dim: 64, value_dim: 64, ..Model::QWEN3 };
@@ -15,36 +16,44 @@ const SIZES: [(usize, usize); 7] = [(64, 128), (128, 64), (32, 80), (32, 256), (
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub name: &'static str,
-    pub recipe: Recipe,
-    pub threads: usize,
+    recipe: Recipe,
+    threads: usize,
+    pub call: kvpack_model::Case,
 }
 
 impl Scenario {
-    /// Leaves blocks that the request does not list, which must not change.
-    pub fn workload(&self) -> Workload {
-        Workload {
-            layers: 2,
-            capacity: self.recipe.tokens + 2 * self.recipe.to.model.block_size,
-            ..Workload::HOT
-        }
+    /// The ways to make the call, each with its description. All must write the same bytes.
+    pub fn variants(&self) -> impl Iterator<Item = (String, kvpack_model::Case)> {
+        let Self { name, recipe: Recipe { from, to, in_place, .. }, threads, call } = self;
+        // Streaming stores need aligned lines, so a misaligned buffer takes other code.
+        let variants: &[_] = match in_place {
+            _ if *threads > 1 => &[(Stores::Auto, false)],
+            true => &[(Stores::Auto, true), (Stores::Auto, false)],
+            false => &[(Stores::Cached, true), (Stores::Streaming, true), (Stores::Streaming, false)],
+        };
+        variants.iter().map(move |&(stores, misaligned)| {
+            let how = if *in_place { "in place".to_owned() } else { format!("{stores:?} stores") };
+            let alignment = if misaligned { "misaligned" } else { "aligned" };
+            let placements = [Placement::AfterStart(misaligned.into()); 2];
+            (
+                format!("{name}, from {from} to {to}, {how}, {alignment}, {threads} thread(s)"),
+                kvpack_model::Case { stores, placements, ..call.clone() },
+            )
+        })
     }
 }
 
-/// Some pair a layout with an element type or shape that it cannot hold; the caller passes over those.
 pub fn all() -> Vec<Scenario> {
     let mut scenarios: Vec<Scenario> = Vec::new();
-    let mut add = |name, recipe: Recipe| {
-        // Streaming stores need aligned lines, so a misaligned buffer takes other code.
-        for (stores, misaligned) in
-            [(Stores::Cached, true), (Stores::Streaming, false), (Stores::Streaming, true)]
-        {
-            let stores = if recipe.in_place { Stores::Auto } else { stores };
-            let recipe = Recipe { stores, misaligned, ..recipe.clone() };
-            if scenarios.iter().all(|scenario| scenario.recipe != recipe) {
-                scenarios.push(Scenario { name, recipe, threads: 1 });
-            }
+    let mut add_on_threads = |name, recipe: Recipe, threads| {
+        let call = call(&recipe, threads, scenarios.len() as u8);
+        // The model says what a layout can hold, so that a wrong refusal is a failure and not a skip.
+        let fits = call.source.layout_fits() && call.destination.layout_fits();
+        if fits && scenarios.iter().all(|scenario| scenario.recipe != recipe) {
+            scenarios.push(Scenario { name, recipe, threads, call });
         }
     };
+    let mut add = |name, recipe| add_on_threads(name, recipe, 1);
 
     for &layout in Layout::ALL.iter().filter(|&&layout| layout != Layout::Plain) {
         for dtype in [F8E4M3, Bf16, F32] {
@@ -72,19 +81,8 @@ pub fn all() -> Vec<Scenario> {
     }
 
     // Large enough to be split over threads.
-    scenarios.extend(Case::MAIN.iter().map(|case| Scenario {
-        name: case.name,
-        recipe: case.recipe(Model::QWEN3, Layout::Amx, 256),
-        threads: 4,
-    }));
-    scenarios
-}
-
-impl fmt::Display for Scenario {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Recipe { from, to, in_place, stores, misaligned, .. } = &self.recipe;
-        write!(f, "{}, from {from} to {to}, ", self.name)?;
-        if *in_place { f.write_str("in place") } else { write!(f, "{stores:?} stores") }?;
-        write!(f, ", {}aligned, {} thread(s)", if *misaligned { "mis" } else { "" }, self.threads)
+    for case in Case::MAIN {
+        add_on_threads(case.name, case.recipe(Model::QWEN3, Layout::Amx, 256), 4);
     }
+    scenarios
 }

@@ -1,4 +1,4 @@
-//! A model of what kvpack promises, for its tests and fuzz targets.
+//! A model of what kvpack promises, for its tests, its fuzz targets and `kvpack check`.
 //!
 //! A [`Case`] describes one call. The oracle works out its result from the documented formulas, using
 //! kvpack's types only as plain data, and [`Case::check`] compares every byte that kvpack could have touched.
@@ -18,4 +18,4 @@ pub use case::{Case, Runner, Target};
 pub use generate::Family;
 pub use memory::{Guarded, Placement, buffer, buffer_mut};
 pub use numbers::{Values, convert, splitmix64};
-pub use run::{Outcome, check_as_one_job};
+pub use run::{Outcome, Reference, check_as_one_job};

@@ -8,7 +8,7 @@ use kvpack::{Buffer, BufferMut};
 const CANARY: u8 = 0xc5;
 
 /// Where a buffer lies between its guard pages.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     /// So many elements after the first guard page.
     AfterStart(usize),

@@ -44,7 +44,7 @@ impl Case {
     pub fn check(&self, backends: &[Backend]) -> Result<(), String> {
         match self.outcome(backends)? {
             Outcome::Ran => Ok(()),
-            Outcome::Refused(error) => Err(format!("a valid call was refused: {error}")),
+            Outcome::Refused(error) => Err(refused(error)),
         }
     }
 
@@ -64,7 +64,6 @@ impl Case {
 
 /// Runs valid calls as the layers of one job, with the request and the runner of the first.
 pub fn check_as_one_job(calls: &[(Case, Backend)]) -> Result<(), String> {
-    let refused = |error| format!("a valid call was refused: {error}");
     let mut prepared = Vec::new();
     for (case, backend) in calls {
         let layers = Layers::new(case);
@@ -76,6 +75,37 @@ pub fn check_as_one_job(calls: &[(Case, Backend)]) -> Result<(), String> {
     }
     finish(job, calls[0].0.runner);
     prepared.iter().try_for_each(|(case, _, memory, layers)| layers.verify(case, &Outcome::Ran, memory))
+}
+
+/// The oracle's result for a valid call, kept because it takes far longer than the call.
+pub struct Reference {
+    layers: Layers,
+    /// That of the last check, if it passed. Mapping new pages also takes longer than the call.
+    memory: Option<([Placement; 2], Memory)>,
+}
+
+impl Reference {
+    /// Works out what `case` must write.
+    pub fn new(case: &Case) -> Self {
+        Self { layers: Layers::new(case), memory: None }
+    }
+
+    /// Like [`Case::check`]. `case` may differ from the reference's in its stores, runner and placements.
+    pub fn check(&mut self, case: &Case, backend: Backend) -> Result<(), String> {
+        let plan = case.plan(backend).map_err(refused)?;
+        let mut memory = match self.memory.take().filter(|(placements, _)| *placements == case.placements) {
+            Some((_, memory)) => memory.refilled(&self.layers),
+            None => Memory::new(case, &self.layers),
+        };
+        memory.run(case, &plan).map_err(refused)?;
+        self.layers.verify(case, &Outcome::Ran, &memory)?;
+        self.memory = Some((case.placements, memory));
+        Ok(())
+    }
+}
+
+fn refused(error: kvpack::Error) -> String {
+    format!("a valid call was refused: {error}")
 }
 
 /// The contents of every layer.
@@ -151,6 +181,14 @@ impl Memory {
             place(if case.in_place { &[] } else { &layers.sources }, &case.source, case.placements[0]);
         sources.iter_mut().flatten().for_each(Guarded::make_read_only);
         Self { sources, destinations: place(&layers.before, case.written(), case.placements[1]) }
+    }
+
+    /// The sources are read-only, so they are as they were.
+    fn refilled(mut self, layers: &Layers) -> Self {
+        for (buffer, before) in self.destinations.iter_mut().flatten().zip(layers.before.iter().flatten()) {
+            buffer.bytes_mut().copy_from_slice(before);
+        }
+        self
     }
 
     fn layers(&mut self) -> impl Iterator<Item = (Option<Buffer<'_>>, BufferMut<'_>)> {
