@@ -1,7 +1,7 @@
 //! What kvpack is measured and checked on, shared by the `kvpack` program, the criterion benchmarks and
 //! the examples. It is not a stable API.
 //!
-//! A [`Case`] turns a [`Model`] into a [`Recipe`]: what to convert into what. A [`Rig`] lays a recipe out in
+//! A [`Case`] turns a [`Model`] into a [`Recipe`]: what to convert into what. A [`Bench`] lays a recipe out in
 //! memory at the size of a [`Workload`] and verifies backends on it. A [`Race`] times them beside the
 //! [`Floor`]s.
 
@@ -19,10 +19,11 @@ mod workload;
 pub use case::Case;
 pub use floor::Floor;
 pub use machine::{CpuCache, Machine};
-pub use memory::{Arena, Memory};
+pub use memory::Arena;
+use memory::Memory;
 pub use race::{Bench, Entrant, Race, Rounds, Timing};
 pub use recipe::{Form, Recipe, Side};
-pub use rig::Rig;
+use rig::Rig;
 pub use workload::{Model, Workload};
 
 /// Why something could not be measured or checked.

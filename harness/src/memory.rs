@@ -42,15 +42,15 @@ fn available_memory() -> Option<usize> {
 
 /// The memory of one [`Rig`](crate::Rig) after another, kept because touching new pages is slow.
 #[derive(Debug)]
-pub struct Memory {
-    pub(crate) source: Arena,
-    pub(crate) destination: Arena,
-    pub(crate) expected: Arena,
+pub(crate) struct Memory {
+    pub source: Arena,
+    pub destination: Arena,
+    pub expected: Arena,
     /// What a source holds, unless it is given typical values.
-    pub(crate) input: Pattern,
+    pub input: Pattern,
     /// What a destination holds before it is written.
-    pub(crate) stale: Pattern,
-    pub(crate) rng: Rng,
+    pub stale: Pattern,
+    pub rng: Rng,
 }
 
 impl Default for Memory {
@@ -94,6 +94,12 @@ impl Pattern {
             }
         }
         Self(bytes)
+    }
+
+    /// Shifted, so that a layer which is made from another's memory comes out wrong.
+    pub fn of_layer(&self, layer: usize) -> Self {
+        let (front, back) = self.0.split_at(4 * layer % Self::BYTES);
+        Self([back, front].concat())
     }
 
     pub fn fill(&self, memory: &mut [u8]) {

@@ -106,7 +106,7 @@ impl Bench {
             rig.use_typical_values();
         }
         let plans = backends.iter().map(|&backend| rig.plan(backend)).collect::<Result<Vec<_>>>()?;
-        rig.verify(&plans, threads)?.into_iter().collect::<Result<()>>()?;
+        rig.verify(&plans, threads)?;
 
         let log_bytes = rig.bytes().min(TRIAL_BYTES).ilog2();
         let mut race = Race { rig, runners: Vec::new(), team: Team::new(threads)?, threads, hot };

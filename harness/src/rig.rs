@@ -11,7 +11,7 @@ use crate::{Error, Memory, Recipe, Result, Workload};
 
 /// The layers of a source and a destination cache, with guard bytes around every buffer.
 #[derive(Debug)]
-pub struct Rig<'m> {
+pub(crate) struct Rig<'m> {
     recipe: Recipe,
     formats: [Format; 2],
     places: [Place; 2],
@@ -69,44 +69,45 @@ impl<'m> Rig<'m> {
         Ok(self.recipe.plan(self.formats, backend)?)
     }
 
-    /// Runs one request with each plan, and gives each one's verdict.
+    /// Runs one request with each plan, and fails if any writes something else than the scalar backend.
     ///
-    /// Every byte of the first layer, the last and a random one is compared with the scalar reference's:
-    /// the blocks that are not listed, the guards and the source too. Those layers are given the same data,
-    /// so the slow reference runs on only one.
-    pub fn verify(&mut self, plans: &[Plan], threads: usize) -> Result<Vec<Result<()>>> {
+    /// Every byte of the first layer, the last and a random one is compared: the blocks that are not listed,
+    /// the guards and the source too. The layers take turns, so that the reference needs memory for only one.
+    pub fn verify(&mut self, plans: &[Plan], threads: usize) -> Result<()> {
         let draw = self.draw();
-        self.run_reference(&draw)?;
         let mut layers = vec![0, self.rng.usize(..self.layers()), self.layers() - 1];
         layers.dedup();
-        let verdicts = plans.iter().map(|plan| {
-            layers.iter().for_each(|&layer| self.reset(layer));
-            self.run(plan, &draw, threads)?;
-            layers.iter().try_for_each(|&layer| self.compare(layer, plan.backend()))
-        });
-        Ok(verdicts.collect())
+        for layer in layers {
+            self.run_reference(&draw, layer)?;
+            for plan in plans {
+                self.reset(layer);
+                self.run(plan, &draw, threads)?;
+                self.compare(layer, plan.backend())?;
+            }
+        }
+        Ok(())
     }
 
-    pub(crate) fn layers(&self) -> usize {
+    pub fn layers(&self) -> usize {
         self.destination.len() / self.stride
     }
 
     /// The bytes of one request, on its larger side.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.recipe.bytes(self.layers())
     }
 
     /// The bytes that requests are drawn from, on the larger side.
-    pub(crate) fn cache_bytes(&self) -> usize {
+    pub fn cache_bytes(&self) -> usize {
         self.layers() * self.recipe.cache_bytes(&self.formats)
     }
 
-    pub(crate) fn use_typical_values(&mut self) {
+    pub fn use_typical_values(&mut self) {
         self.input = Pattern::typical(self.formats[0].dtype(), self.rng);
         (0..self.layers()).for_each(|layer| self.reset(layer));
     }
 
-    pub(crate) fn draw(&mut self) -> Draw {
+    pub fn draw(&mut self) -> Draw {
         let (tokens, [from_size, to_size]) = (self.recipe.tokens, self.listed_block_sizes());
         let to = self.decks[1].draw(tokens.div_ceil(to_size), self.rng);
         let from = match self.recipe.in_place {
@@ -121,7 +122,7 @@ impl<'m> Rig<'m> {
     }
 
     /// Builds and runs the job, as an engine would for each request.
-    pub(crate) fn run(&mut self, plan: &Plan, draw: &Draw, threads: usize) -> Result<()> {
+    pub fn run(&mut self, plan: &Plan, draw: &Draw, threads: usize) -> Result<()> {
         let sources = self.source.chunks_exact(self.stride);
         let destinations = self.destination.chunks_exact_mut(self.stride);
         job(plan, draw.request(self.recipe.tokens), self.places, sources, destinations)?
@@ -130,7 +131,7 @@ impl<'m> Rig<'m> {
     }
 
     /// The same blocks for a floor to move, as if both sides were the larger one.
-    pub(crate) fn spans(&mut self, draw: &Draw) -> Vec<Span> {
+    pub fn spans(&mut self, draw: &Draw) -> Vec<Span> {
         let (sizes, token_bytes) = (self.listed_block_sizes(), self.recipe.larger_token_bytes());
         let offset = |side: usize, ids: &[usize], token: usize| {
             LINE + (ids[token / sizes[side]] * sizes[side] + token % sizes[side]) * token_bytes
@@ -164,28 +165,28 @@ impl<'m> Rig<'m> {
     }
 
     fn reset(&mut self, layer: usize) {
-        let bytes = layer * self.stride..(layer + 1) * self.stride;
+        let (bytes, input) = (layer * self.stride..(layer + 1) * self.stride, self.input.of_layer(layer));
         if self.recipe.in_place {
-            self.input.fill(&mut self.destination[bytes]);
+            input.fill(&mut self.destination[bytes]);
         } else {
-            self.input.fill(&mut self.source[bytes.clone()]);
-            self.stale.fill(&mut self.destination[bytes]);
+            input.fill(&mut self.source[bytes.clone()]);
+            self.stale.of_layer(layer).fill(&mut self.destination[bytes]);
         }
     }
 
-    fn run_reference(&mut self, draw: &Draw) -> Result<()> {
-        self.reset(0);
-        self.expected.copy_from_slice(&self.destination[..self.stride]);
+    fn run_reference(&mut self, draw: &Draw, layer: usize) -> Result<()> {
+        self.reset(layer);
+        self.expected.copy_from_slice(&self.destination[layer * self.stride..][..self.stride]);
         let plan = self.plan(Backend::Scalar)?;
         let (sources, destinations) =
-            (self.source.chunks_exact(self.stride), [&mut *self.expected].into_iter());
+            (self.source.chunks_exact(self.stride).skip(layer), [&mut *self.expected].into_iter());
         job(&plan, draw.request(self.recipe.tokens), self.places, sources, destinations)?.run();
         Ok(())
     }
 
     fn compare(&self, layer: usize, backend: Backend) -> Result<()> {
         for (side, place, memory, expected) in [
-            ("source", self.places[0], &*self.source, self.input.bytes()),
+            ("source", self.places[0], &*self.source, self.input.of_layer(layer).bytes()),
             ("destination", self.places[1], self.destination, self.expected),
         ] {
             let Some(found) = memory.chunks_exact(self.stride).nth(layer) else { continue };
@@ -242,12 +243,24 @@ mod tests {
             let mut rig = Rig::new(&mut memory, case.recipe(MODEL, Layout::Amx, 64), &WORKLOAD).unwrap();
             let other = case.recipe(MODEL, Layout::Vec, 64);
             let wrong = other.plan(other.formats(WORKLOAD.capacity).unwrap(), Backend::Portable).unwrap();
-            let verdicts = rig.verify(&[wrong, rig.plan(Backend::Portable).unwrap()], 1).unwrap();
-            assert!(
-                matches!(verdicts[..], [Err(Error::Differs { .. }), Ok(())]),
-                "{}: {verdicts:?}",
-                case.name
-            );
+            rig.verify(&[rig.plan(Backend::Portable).unwrap()], 1).unwrap();
+            let verdict = rig.verify(&[rig.plan(Backend::Portable).unwrap(), wrong], 1);
+            assert!(matches!(verdict, Err(Error::Differs { .. })), "{}: {verdict:?}", case.name);
+        }
+    }
+
+    #[test]
+    fn a_layer_that_is_made_from_another_fails_verification() {
+        let mut memory = Memory::default();
+        let mut rig = Rig::new(&mut memory, Case::PACK.recipe(MODEL, Layout::Vec, 64), &WORKLOAD).unwrap();
+        let (plan, draw, stride) = (rig.plan(Backend::Portable).unwrap(), rig.draw(), rig.stride);
+        rig.reset(0);
+        rig.run_reference(&draw, 1).unwrap();
+        for (read, right) in [(1, true), (0, false)] {
+            let sources = rig.source.chunks(stride).skip(read);
+            let destinations = rig.destination.chunks_mut(stride).skip(1).take(1);
+            job(&plan, draw.request(64), rig.places, sources, destinations).unwrap().run();
+            assert_eq!(rig.compare(1, Backend::Portable).is_ok(), right);
         }
     }
 
@@ -255,12 +268,13 @@ mod tests {
     fn one_changed_bit_is_found_in_a_guard_or_the_source() {
         let mut memory = Memory::default();
         let mut rig = Rig::new(&mut memory, Case::PACK.recipe(MODEL, Layout::Vec, 64), &WORKLOAD).unwrap();
-        let Place { start, len, .. } = rig.places[1];
+        // The reference is left holding the last layer.
+        let (Place { start, len, .. }, last) = (rig.places[1], WORKLOAD.layers - 1);
         for (changed_side, changed) in [("destination", -1), ("destination", len as isize), ("source", 5)] {
-            rig.verify(&[rig.plan(Backend::Portable).unwrap()], 1).unwrap().remove(0).unwrap();
+            rig.verify(&[rig.plan(Backend::Portable).unwrap()], 1).unwrap();
             let memory = if changed_side == "source" { &mut rig.source } else { &mut rig.destination };
-            memory[start.wrapping_add_signed(changed)] ^= 1;
-            let Err(Error::Differs { side, offset, .. }) = rig.compare(0, Backend::Portable) else {
+            memory[last * rig.stride + start.wrapping_add_signed(changed)] ^= 1;
+            let Err(Error::Differs { side, offset, .. }) = rig.compare(last, Backend::Portable) else {
                 panic!("missed byte {changed} of the {changed_side}");
             };
             assert_eq!((side, offset), (changed_side, changed));
