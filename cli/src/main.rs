@@ -5,6 +5,7 @@ mod check;
 mod fatal;
 mod host;
 mod info;
+mod memory;
 mod progress;
 
 use std::io;
@@ -13,6 +14,9 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use host::Host;
+
+#[global_allocator]
+static ALLOCATOR: memory::Allocator = memory::Allocator;
 
 /// Shows, checks and times kvpack's backends on this machine.
 ///
@@ -29,6 +33,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    memory::catch_other_failures();
     let command = Command::parse();
     let result = Host::detect().and_then(|host| match command {
         Command::Info(args) => info::run(&args, &host),
@@ -37,7 +42,7 @@ fn main() -> ExitCode {
     });
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+        fatal::exit(format_args!("{error:#}"));
     }
     ExitCode::FAILURE
 }

@@ -1,16 +1,16 @@
 //! A line on the terminal that says what is running.
 
 use std::fmt::Display;
-use std::io::{IsTerminal, stderr};
+use std::io::{IsTerminal, Write, stderr};
 
-/// Shown until it is dropped, and only if standard error is a terminal.
+/// Shown until it is dropped, and only if standard error is a terminal. A terminal that has gone is ignored.
 #[derive(Debug)]
 pub struct Progress(());
 
 impl Progress {
     pub fn show(done: usize, total: usize, what: impl Display) -> Option<Self> {
         stderr().is_terminal().then(|| {
-            eprint!("[{}/{total}] {what}", done + 1);
+            let _ = write!(stderr(), "[{}/{total}] {what}", done + 1);
             Self(())
         })
     }
@@ -18,6 +18,6 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        eprint!("\r\x1b[K");
+        let _ = write!(stderr(), "\r\x1b[K");
     }
 }

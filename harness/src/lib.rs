@@ -39,7 +39,7 @@ pub enum Error {
     OutOfMemory { bytes: usize },
 
     /// The threads of the floors could not be started.
-    #[error("cannot start threads: {0}")]
+    #[error("cannot start threads")]
     Threads(#[from] rayon::ThreadPoolBuildError),
 
     /// A backend wrote something that the reference did not.

@@ -56,7 +56,8 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
     if args.json {
         let mut record = host.record();
         record["date"] = json!(date);
-        record["arguments"] = std::env::args().skip(1).collect();
+        record["arguments"] =
+            std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect();
         record["last_level_bytes"] = json!(last_level_bytes);
         record["results"] = json!(results);
         record["skipped"] = json!(skipped);
