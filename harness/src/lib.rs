@@ -65,4 +65,4 @@ impl Error {
 }
 
 /// The result of a harness call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;

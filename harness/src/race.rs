@@ -1,6 +1,7 @@
 //! Timing backends and floors in turn, so that drift in the machine's speed falls on all alike.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use kvpack::{Backend, Plan};
@@ -134,21 +135,19 @@ impl Race<'_> {
     }
 
     /// Times one run, on fresh blocks, of an entrant that was prepared.
-    pub fn time(&mut self, entrant: Entrant) -> Duration {
+    pub fn time(&mut self, entrant: Entrant) -> Result<Duration> {
         let draw = self.rig.draw();
         match &self.runners.iter().find(|(each, _)| *each == entrant).expect("it was prepared").1 {
             Runner::Loop(fastest) => {
                 let spans = self.rig.spans(&draw);
-                self.time_loop(*fastest, &spans)
+                Ok(self.time_loop(*fastest, &spans))
             }
-            Runner::Plan(plan) => time(self.hot, || {
-                self.rig.run(plan, &draw, self.threads).expect("a request like this one was verified");
-            }),
+            Runner::Plan(plan) => time(self.hot, || self.rig.run(plan, &draw, self.threads)),
         }
     }
 
     /// Times all the entrants, taking turns. The floors come first in the result.
-    pub fn run(&mut self, rounds: Rounds) -> Vec<Timing> {
+    pub fn run(&mut self, rounds: Rounds) -> Result<Vec<Timing>> {
         let (least, most) = match rounds {
             Rounds::Exactly(rounds) => (rounds, rounds),
             Rounds::AtLeast(rounds) => (rounds, 101),
@@ -160,7 +159,9 @@ impl Race<'_> {
         while times[0].len() < least.max(1) || (times[0].len() < most && Instant::now() < deadline) {
             // A run inherits the dirty cache lines of the one before, so the order must favour nobody.
             rng.shuffle(&mut order);
-            order.iter().for_each(|&index| times[index].push(self.time(self.runners[index].0)));
+            for &index in &order {
+                times[index].push(self.time(self.runners[index].0)?);
+            }
         }
         let timing = |(&(entrant, ref runner), mut times): (&(Entrant, Runner), Vec<Duration>)| {
             times.sort_unstable();
@@ -171,7 +172,7 @@ impl Race<'_> {
                 if let Runner::Loop(fastest) = runner { Some(fastest.to_string()) } else { None };
             Timing { entrant, floor_loop, rounds, median, spread }
         };
-        self.runners.iter().zip(times).map(timing).collect()
+        Ok(self.runners.iter().zip(times).map(timing).collect())
     }
 
     /// Times the candidates in heats, each of which drops the slower half.
@@ -203,9 +204,13 @@ impl Race<'_> {
     }
 
     fn time_loop(&self, candidate: Loop, spans: &[Span]) -> Duration {
-        // SAFETY: the spans are distinct blocks of the rig's memory, which nothing has used since they were
-        // made. Touch is a floor only in place, and the copies only between two arenas.
-        time(self.hot, || unsafe { self.team.run(candidate, spans) })
+        let Ok(time) = time::<Infallible>(self.hot, || {
+            // SAFETY: the spans are distinct blocks of the rig's memory, which nothing has used since they
+            // were made. Touch is a floor only in place, and the copies only between two arenas.
+            unsafe { self.team.run(candidate, spans) };
+            Ok(())
+        });
+        time
     }
 }
 
@@ -231,13 +236,30 @@ impl Timing {
     }
 }
 
-fn time(hot: bool, mut run: impl FnMut()) -> Duration {
+fn time<E>(hot: bool, mut run: impl FnMut() -> Result<(), E>) -> Result<Duration, E> {
     if hot {
         // The entrant before may have streamed the block out of the caches.
-        run();
+        run()?;
     }
     let runs = if hot { HOT_RUNS } else { 1 };
     let start = Instant::now();
-    (0..runs).for_each(|_| run());
-    (start.elapsed() / runs).max(Duration::from_nanos(1))
+    (0..runs).try_for_each(|_| run())?;
+    Ok((start.elapsed() / runs).max(Duration::from_nanos(1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use kvpack::Layout;
+
+    use super::*;
+    use crate::{Case, Model};
+
+    #[test]
+    fn a_timed_run_that_is_refused_is_an_error() {
+        let (mut bench, recipe) = (Bench::new(0), Case::PACK.recipe(Model::QWEN3, Layout::Vec, 1));
+        let too_large = recipe.plan(recipe.formats(4096).unwrap(), Backend::Portable).unwrap();
+        let mut race = bench.prepare(recipe, &Workload::HOT, &[Backend::Portable], 1).unwrap();
+        race.runners.last_mut().unwrap().1 = Runner::Plan(Box::new(too_large));
+        assert!(matches!(race.run(Rounds::Exactly(1)), Err(crate::Error::Refused(_))));
+    }
 }

@@ -18,9 +18,9 @@ pub struct Figures<'a> {
 }
 
 impl<'a> Figures<'a> {
-    pub fn measure(measurement: &'a Measurement, mut race: Race) -> Self {
-        let timings = race.run(measurement.rounds);
-        Self { measurement, bytes: race.bytes(), cache_bytes: race.cache_bytes(), timings }
+    pub fn measure(measurement: &'a Measurement, mut race: Race) -> kvpack_harness::Result<Self> {
+        let timings = race.run(measurement.rounds)?;
+        Ok(Self { measurement, bytes: race.bytes(), cache_bytes: race.cache_bytes(), timings })
     }
 
     pub fn write_header(out: &mut dyn Write) -> io::Result<()> {

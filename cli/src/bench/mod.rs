@@ -36,7 +36,7 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
                 skipped.push(format!("{name}: {error}"));
                 continue;
             }
-            race => Figures::measure(each, race.context(name)?),
+            race => race.and_then(|race| Figures::measure(each, race)).context(name)?,
         };
         drop(progress);
         figures.write_rows(table)?;
