@@ -35,7 +35,7 @@ fn workloads(criterion: &mut Criterion) {
                             race = Some(bench.prepare(recipe.clone(), &workload, &backends, 1).unwrap());
                         }
                         let race = race.as_mut().unwrap();
-                        bencher.iter_custom(|runs| (0..runs).map(|_| race.time(entrant)).sum());
+                        bencher.iter_custom(|runs| (0..runs).map(|_| race.time(entrant).unwrap()).sum());
                     });
                 }
             }

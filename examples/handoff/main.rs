@@ -83,7 +83,7 @@ fn show_speed() -> Result<()> {
         for layout in LAYOUTS {
             let recipe = case.recipe(Model::QWEN3, layout, workload.tokens);
             let mut race = bench.prepare(recipe, &workload, &[backend], 1)?;
-            let timings = race.run(Rounds::AtLeast(5));
+            let timings = race.run(Rounds::AtLeast(5))?;
             let (floor, packing) = (&timings[0], &timings[timings.len() - 1]);
             println!(
                 "  {place:<12}  {layout:<3}  {:>5.1} GB/s  {:.2} of {}",
