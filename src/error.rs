@@ -3,11 +3,27 @@
 use crate::{Backend, DType, Layout};
 
 /// The result of a kvpack call.
+///
+/// ```
+/// # use kvpack::*;
+/// let layout: Result<Layout> = "amx".parse();
+/// assert_eq!(layout, Ok(Layout::Amx));
+/// ```
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call was refused. Nothing has been written when one is returned.
 ///
 /// Where a variant has a `side`, it is `"source"`, `"destination"` or, in place, `"cache"`.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// # let plan = Plan::pack(format, Layout::Vec)?;
+/// let refused = plan.run_in_place(&mut vec![0u16; format.elements()], &[9]);
+/// assert!(matches!(refused, Err(Error::BlockOutOfRange { block: 9, .. })));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]

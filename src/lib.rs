@@ -17,18 +17,36 @@
 //!
 //! Everything is checked before the first write: after an [`Error`] the cache is unchanged.
 
-mod backend;
-mod error;
+// Each module may use only those above it, and `error`, which names the public enums.
+#[path = "../kernels/layouts.rs"]
+mod layouts;
+
+#[path = "../kernels/pattern.rs"]
+mod pattern;
+
+mod tuning;
+
 mod format;
-mod job;
+
+mod arch;
+
+mod engine;
+
+mod select;
+
 mod plan;
 
-pub use backend::{Backend, Selection};
+mod job;
+
+mod error;
+
 pub use error::{Error, Result};
 pub use format::{DType, Element, Format, Layout, Order, Shape, Strides};
 pub use half;
 pub use job::{Buffer, BufferMut, Job, Piece, Request};
-pub use plan::{Cast, Plan, PlanBuilder, Stores, heads_of_rank};
+pub use plan::{Cast, Plan, PlanBuilder, heads_of_rank};
+pub use select::{Backend, Selection};
+pub use tuning::Stores;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/layouts.md")]

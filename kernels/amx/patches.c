@@ -1,16 +1,21 @@
 // The kernels of the `amx` backend. Each moves one patch: 32 tokens x 32 channels of 16-bit elements.
 //
 // Tiles gather rows that lie a stride apart into a dense stage, and scatter them from it. Tiles only
-// load and store, so every bit pattern survives. Where the packed side is dense already, vectors
-// read or write it directly.
+// load and store, so every bit pattern survives. The lanes are shuffled by the generator's networks,
+// which read or write the packed side directly where that is dense already.
 //
-// Strides are in bytes: between tokens on the plain side, between channels for `vec` keys, and
-// between panels for the `amx` layout. Source and destination never overlap and need no alignment.
-// Every kernel must run between kvpack_amx_enter and kvpack_amx_leave.
-#include "lanes.h"
+// Strides are in bytes. Source and destination never overlap and need no alignment. Every kernel must
+// run between kvpack_amx_enter and kvpack_amx_leave.
+#include <immintrin.h>
+
 #include "tiles.h"
 
-enum { PATCH_ROWS = 2 * TILE_ROWS };
+#define INLINE static inline __attribute__((always_inline))
+#include "networks.h"
+
+typedef struct {
+    _Alignas(64) char rows[2 * TILE_ROWS * TILE_ROW_BYTES];
+} stage;
 
 // Saves the thread's tile configuration, and sets up four full tiles.
 void kvpack_amx_enter(tile_config *saved) {
@@ -31,44 +36,7 @@ void kvpack_amx_leave(const tile_config *saved) {
     }
 }
 
-// Tiles are not renamed, so gathers and scatters have their own and need not wait for each other.
-INLINE void gather(const char *from, size_t stride, __m512i stage[PATCH_ROWS]) {
-    LOAD_TILE(0, from, stride);
-    LOAD_TILE(1, from + TILE_ROWS * stride, stride);
-    STORE_TILE(0, stage, TILE_ROW_BYTES);
-    STORE_TILE(1, stage + TILE_ROWS, TILE_ROW_BYTES);
-}
-
-INLINE void scatter(const __m512i stage[PATCH_ROWS], char *to, size_t stride) {
-    LOAD_TILE(2, stage, TILE_ROW_BYTES);
-    LOAD_TILE(3, stage + TILE_ROWS, TILE_ROW_BYTES);
-    STORE_TILE(2, to, stride);
-    STORE_TILE(3, to + TILE_ROWS * stride, stride);
-}
-
-// Transposes the pairs of 16 dense rows. `from` and `to` may be the same.
-INLINE void transpose_dense(const void *from, void *to) {
-    __m512i rows[TILE_ROWS];
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-        rows[row] = _mm512_loadu_si512((const char *)from + row * TILE_ROW_BYTES);
-    }
-    transpose_pairs(rows);
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-        _mm512_storeu_si512((char *)to + row * TILE_ROW_BYTES, rows[row]);
-    }
-}
-
-// Pairs each even row with the next: the first 16 columns go to `left`, the others to `right`.
-INLINE void interleave_dense(const __m512i stage[PATCH_ROWS], void *left, void *right) {
-    UNROLLED for (int pair = 0; pair < TILE_ROWS; pair++) {
-        __m512i a = stage[2 * pair], b = stage[2 * pair + 1];
-        interleave(&a, &b);
-        _mm512_storeu_si512((char *)left + pair * TILE_ROW_BYTES, a);
-        _mm512_storeu_si512((char *)right + pair * TILE_ROW_BYTES, b);
-    }
-}
-
-// `vec` values, in either direction.
+// Plain rows, and `vec` values in either direction.
 void kvpack_amx_copy(const char *from, size_t from_stride, char *to, size_t to_stride) {
     LOAD_TILE(0, from, from_stride);
     LOAD_TILE(1, from + TILE_ROWS * from_stride, from_stride);
@@ -76,44 +44,40 @@ void kvpack_amx_copy(const char *from, size_t from_stride, char *to, size_t to_s
     STORE_TILE(1, to + TILE_ROWS * to_stride, to_stride);
 }
 
+// Tiles are not renamed, so gathers and scatters have their own and need not wait for each other.
+INLINE void gather(const char *from, size_t stride, stage *to) {
+    LOAD_TILE(0, from, stride);
+    LOAD_TILE(1, from + TILE_ROWS * stride, stride);
+    STORE_TILE(0, to->rows, TILE_ROW_BYTES);
+    STORE_TILE(1, to->rows + TILE_ROWS * TILE_ROW_BYTES, TILE_ROW_BYTES);
+}
+
+INLINE void scatter(const stage *from, char *to, size_t stride) {
+    LOAD_TILE(2, from->rows, TILE_ROW_BYTES);
+    LOAD_TILE(3, from->rows + TILE_ROWS * TILE_ROW_BYTES, TILE_ROW_BYTES);
+    STORE_TILE(2, to, stride);
+    STORE_TILE(3, to + TILE_ROWS * stride, stride);
+}
+
 // `vec` keys, in either direction.
 void kvpack_amx_transpose(const char *from, size_t from_stride, char *to, size_t to_stride) {
-    __m512i gathered[PATCH_ROWS], shuffled[PATCH_ROWS];
-    gather(from, from_stride, gathered);
-    interleave_dense(gathered, shuffled, shuffled + TILE_ROWS);
-    transpose_dense(shuffled, shuffled);
-    transpose_dense(shuffled + TILE_ROWS, shuffled + TILE_ROWS);
-    scatter(shuffled, to, to_stride);
+    stage gathered, shuffled;
+    gather(from, from_stride, &gathered);
+    PackKeysAllx1Of2(gathered.rows, TILE_ROW_BYTES, shuffled.rows, TILE_ROW_BYTES);
+    scatter(&shuffled, to, to_stride);
 }
 
-void kvpack_amx_pack_keys(const char *from, size_t token_stride, char *to, size_t panel_stride) {
-    __m512i stage[PATCH_ROWS];
-    gather(from, token_stride, stage);
-    transpose_dense(stage, to);
-    transpose_dense(stage + TILE_ROWS, to + panel_stride);
-}
-
-void kvpack_amx_unpack_keys(const char *from, size_t panel_stride, char *to, size_t token_stride) {
-    __m512i stage[PATCH_ROWS];
-    transpose_dense(from, stage);
-    transpose_dense(from + panel_stride, stage + TILE_ROWS);
-    scatter(stage, to, token_stride);
-}
-
-void kvpack_amx_pack_values(const char *from, size_t token_stride, char *to, size_t panel_stride) {
-    __m512i stage[PATCH_ROWS];
-    gather(from, token_stride, stage);
-    interleave_dense(stage, to, to + panel_stride);
-}
-
-void kvpack_amx_unpack_values(const char *from, size_t panel_stride, char *to, size_t token_stride) {
-    __m512i stage[PATCH_ROWS];
-    UNROLLED for (int pair = 0; pair < TILE_ROWS; pair++) {
-        __m512i a = _mm512_loadu_si512(from + pair * TILE_ROW_BYTES);
-        __m512i b = _mm512_loadu_si512(from + panel_stride + pair * TILE_ROW_BYTES);
-        deinterleave(&a, &b);
-        stage[2 * pair] = a;
-        stage[2 * pair + 1] = b;
+#define PANELS(half, network)                                                                           \
+    void kvpack_amx_pack_##half(const char *from, size_t token_stride, char *to, size_t panel_stride) { \
+        stage gathered;                                                                                 \
+        gather(from, token_stride, &gathered);                                                          \
+        Pack##network(gathered.rows, TILE_ROW_BYTES, to, panel_stride);                                 \
+    }                                                                                                   \
+    void kvpack_amx_unpack_##half(const char *from, size_t panel_stride, char *to, size_t token_stride) { \
+        stage shuffled;                                                                                 \
+        Unpack##network(from, panel_stride, shuffled.rows, TILE_ROW_BYTES);                             \
+        scatter(&shuffled, to, token_stride);                                                           \
     }
-    scatter(stage, to, token_stride);
-}
+
+PANELS(keys, Keys16x2Of2)
+PANELS(values, Values16x2Of2)

@@ -30,9 +30,9 @@ fn run(steps: &[Step], source: &BTreeMap<Address, Label>, width: usize) -> Optio
     for step in steps {
         let mut vector = Vec::new();
         match *step {
-            Step::Load(ref parts) => {
-                for &(strides, start) in parts {
-                    for byte in start..start + width / parts.len() {
+            Step::Load(ref fragments) => {
+                for &(strides, start) in fragments {
+                    for byte in start..start + width / fragments.len() {
                         vector.push(*source.get(&(strides, byte))?);
                     }
                 }

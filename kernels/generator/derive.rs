@@ -1,10 +1,8 @@
-//! Finding a short sequence of shuffle stages, in terms of index bits.
+//! Finding a short sequence of shuffle rounds, in terms of index bits.
 
 use std::collections::{HashSet, VecDeque};
 
-use super::Spec;
-use crate::isa::Isa;
-use crate::pattern::Pattern;
+use super::{Isa, Pattern, Spec};
 
 /// The index bits that select a byte within a 16-byte lane.
 const LANE_BITS: usize = 4;
@@ -25,7 +23,7 @@ pub enum Bit {
 
 /// One shuffle of every pair of vectors that differ in the bit `enters`, after which they differ in `leaves`.
 #[derive(Clone, Debug)]
-pub struct Stage {
+pub struct Round {
     pub enters: Bit,
     pub leaves: Bit,
     pub kind: Kind,
@@ -47,7 +45,7 @@ pub struct Network {
     pub loaded: Vec<Bit>,
     /// How many of them are consecutive in the source.
     pub consecutive: usize,
-    pub stages: Vec<Stage>,
+    pub rounds: Vec<Round>,
     /// The bits that select a byte among those that are stored one after the other.
     pub together: Vec<Bit>,
 }
@@ -75,7 +73,7 @@ pub fn network(spec: Spec, isa: &Isa) -> Network {
     };
     let loaded = [source_low, &loaded_high].concat();
     let consecutive = loaded.iter().zip(&source).take_while(|(a, b)| a == b).count();
-    let stages = [zips(source_low, stored_low), picks(loaded_high, stored_high)].concat();
+    let rounds = [zips(source_low, stored_low), picks(loaded_high, stored_high)].concat();
 
     let together =
         if spec.stream(isa).is_some() { address_bits(spec, spec.sides()[1], LINE_BITS) } else { stored };
@@ -86,7 +84,7 @@ pub fn network(spec: Spec, isa: &Isa) -> Network {
     while token_bits < 4 && spec.size << (token_bits + channel_bits) < MIN_VECTORS << vector_bits {
         token_bits += 1;
     }
-    Network { token_bits, channel_bits, loaded, consecutive, stages, together }
+    Network { token_bits, channel_bits, loaded, consecutive, rounds, together }
 }
 
 /// The lowest `count` bits of an address in `pattern`.
@@ -101,20 +99,20 @@ fn address_bits(spec: Spec, pattern: Pattern, count: usize) -> Vec<Bit> {
 }
 
 /// The fewest zips that turn one order of the bits within a lane into another.
-fn zips(from: &[Bit], to: &[Bit]) -> Vec<Stage> {
+fn zips(from: &[Bit], to: &[Bit]) -> Vec<Round> {
     let mut seen = HashSet::new();
     let mut queue = VecDeque::from([(from.to_vec(), Vec::new())]);
-    while let Some((lane, stages)) = queue.pop_front() {
+    while let Some((lane, rounds)) = queue.pop_front() {
         if lane == to {
-            return stages;
+            return rounds;
         }
         for &enters in to.iter().filter(|bit| !lane.contains(bit)) {
             for position in 0..LANE_BITS {
                 let mut next = lane.clone();
                 next.insert(position, enters);
-                let stage = Stage { enters, leaves: next.remove(LANE_BITS), kind: Kind::Zip(position) };
+                let round = Round { enters, leaves: next.remove(LANE_BITS), kind: Kind::Zip(position) };
                 if seen.insert(next.clone()) {
-                    queue.push_back((next, [&stages[..], &[stage]].concat()));
+                    queue.push_back((next, [&rounds[..], &[round]].concat()));
                 }
             }
         }
@@ -123,8 +121,8 @@ fn zips(from: &[Bit], to: &[Bit]) -> Vec<Stage> {
 }
 
 /// One pick for each missing bit above the lane; the last also puts them in order.
-fn picks(mut high: Vec<Bit>, to: &[Bit]) -> Vec<Stage> {
-    let mut stages = Vec::new();
+fn picks(mut high: Vec<Bit>, to: &[Bit]) -> Vec<Round> {
+    let mut rounds = Vec::new();
     while let Some(&enters) = to.iter().find(|bit| !high.contains(bit)) {
         let before = high.clone();
         let position = high.iter().position(|bit| !to.contains(bit)).expect("the lists are equally long");
@@ -132,7 +130,7 @@ fn picks(mut high: Vec<Bit>, to: &[Bit]) -> Vec<Stage> {
         if high.iter().all(|bit| to.contains(bit)) {
             high = to.to_vec();
         }
-        stages.push(Stage { enters, leaves, kind: Kind::Pick(before, high.clone()) });
+        rounds.push(Round { enters, leaves, kind: Kind::Pick(before, high.clone()) });
     }
-    stages
+    rounds
 }

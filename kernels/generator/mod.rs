@@ -2,29 +2,21 @@
 //!
 //! Inside a patch of `2^m` tokens by `2^n` channels, a byte's position is a string of index bits, and a layout
 //! is an order of those bits. Some select the byte within a vector, and the rest select the vector. Each
-//! shuffle stage trades a bit of one kind for a bit of the other.
+//! round of shuffles trades a bit of one kind for a bit of the other.
 
 mod check;
 mod derive;
 mod emit;
 mod program;
 
-use crate::isa::{Isa, Store};
-use crate::pattern::{Direction, Pattern};
-
-/// Every pattern that a layout uses, with the element sizes that it holds.
-const PATTERNS: [(Pattern, &[usize]); 7] = [
-    (Pattern::Columns, &[1, 2, 4]),
-    (Pattern::KeyPanels { width: 16, group: 2 }, &[1, 2]),
-    (Pattern::ValuePanels { width: 16, group: 2 }, &[1, 2]),
-    (Pattern::KeyPanels { width: 16, group: 4 }, &[1]),
-    (Pattern::ValuePanels { width: 16, group: 4 }, &[1]),
-    (Pattern::KeyPanels { width: 8, group: 4 }, &[2]),
-    (Pattern::ValuePanels { width: 8, group: 4 }, &[2]),
-];
+use super::isa::{self, Isa, Store};
+use super::layouts::LAYOUTS;
+use super::pattern::{Axis, Direction, Pattern};
+use derive::Network;
+use program::Program;
 
 /// What one network does.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Spec {
     pattern: Pattern,
     size: usize,
@@ -32,11 +24,35 @@ struct Spec {
 }
 
 impl Spec {
+    /// Those that the table of layouts needs.
+    fn all() -> Vec<Self> {
+        let mut specs = Vec::new();
+        for (layout, &size) in LAYOUTS.iter().flat_map(|row| row.sizes.iter().map(move |size| (row, size))) {
+            for pattern in Pattern::of(layout, size) {
+                for spec in
+                    [Direction::Pack, Direction::Unpack].map(|direction| Self { pattern, size, direction })
+                {
+                    if pattern != Pattern::ROWS && !specs.contains(&spec) {
+                        specs.push(spec);
+                    }
+                }
+            }
+        }
+        specs
+    }
+
+    fn name(self) -> String {
+        let Pattern { columns, width, group } = self.pattern;
+        let width = width.map_or("All".to_owned(), |width| width.to_string());
+        let half = if columns == Axis::Tokens { "Keys" } else { "Values" };
+        format!("{:?}{half}{width}x{group}Of{}", self.direction, self.size)
+    }
+
     /// The source's pattern and the destination's.
     fn sides(self) -> [Pattern; 2] {
         match self.direction {
-            Direction::Pack => [Pattern::Rows, self.pattern],
-            Direction::Unpack => [self.pattern, Pattern::Rows],
+            Direction::Pack => [Pattern::ROWS, self.pattern],
+            Direction::Unpack => [self.pattern, Pattern::ROWS],
         }
     }
 
@@ -50,20 +66,23 @@ impl Spec {
         let (strides, elements) = pattern.locate(token, channel);
         (strides, elements * self.size)
     }
+
+    fn checked(self, network: &Network, isa: &Isa) -> Program {
+        let program = program::unroll(self, network);
+        assert!(check::is_correct(&program, isa.lanes), "wrong {} network for {self:?}", isa.name);
+        program
+    }
 }
 
 /// The Rust source of an instruction set's patches, and of the table that lists them.
-pub fn generate(isa: &Isa) -> String {
-    let mut programs = Vec::new();
-    for (pattern, sizes) in PATTERNS {
-        for &size in sizes {
-            for direction in [Direction::Pack, Direction::Unpack] {
-                let spec = Spec { pattern, size, direction };
-                let program = program::unroll(spec, &derive::network(spec, isa));
-                assert!(check::is_correct(&program, isa.lanes), "wrong {} network for {spec:?}", isa.name);
-                programs.push(program);
-            }
-        }
-    }
-    emit::module(isa, &programs)
+pub fn rust(isa: &Isa) -> String {
+    let programs = Spec::all().into_iter().map(|spec| spec.checked(&derive::network(spec, isa), isa));
+    emit::rust_module(isa, &Vec::from_iter(programs))
+}
+
+/// The networks of the `amx` backend as C. Each takes what two tiles hold: 32 by 32 elements of two bytes.
+pub fn amx_header() -> String {
+    let specs = Spec::all().into_iter().filter(|spec| spec.size == 2);
+    let network = |spec| Network { token_bits: 5, channel_bits: 5, ..derive::network(spec, &isa::AMX) };
+    specs.map(|spec| emit::c_function(&isa::AMX, &spec.checked(&network(spec), &isa::AMX))).collect()
 }

@@ -28,12 +28,12 @@ pub fn unroll(spec: Spec, network: &Network) -> Program {
         spec.address(pattern, index(Bit::Token), index(Bit::Channel))
     };
 
-    // The bits that select a vector. Those that no stage touches go last, which finishes one group of
+    // The bits that select a vector. Those that no round touches go last, which finishes one group of
     // vectors before the next is loaded and so keeps few registers live.
     let patch = (0..network.channel_bits).map(Bit::Channel).chain((0..network.token_bits).map(Bit::Token));
     let (shuffled, untouched): (Vec<_>, Vec<_>) =
         patch.filter(|bit| !network.loaded.contains(bit)).partition(|bit| {
-            network.together.contains(bit) || network.stages.iter().any(|stage| stage.enters == *bit)
+            network.together.contains(bit) || network.rounds.iter().any(|round| round.enters == *bit)
         });
 
     let mut steps = Vec::new();
@@ -41,23 +41,24 @@ pub fn unroll(spec: Spec, network: &Network) -> Program {
         let mut selectors = shuffled.clone();
         let mut vectors = Vec::new();
         for vector in subsets(&selectors) {
-            let parts = subsets(&network.loaded[network.consecutive..]);
-            let parts = parts.map(|part| address(source, &[&group[..], &vector, &part].concat()));
-            vectors.push(push(&mut steps, Step::Load(parts.collect())));
+            let fragments = subsets(&network.loaded[network.consecutive..]);
+            let fragments =
+                fragments.map(|fragment| address(source, &[&group[..], &vector, &fragment].concat()));
+            vectors.push(push(&mut steps, Step::Load(fragments.collect())));
         }
-        for stage in &network.stages {
+        for round in &network.rounds {
             let position =
-                selectors.iter().position(|&bit| bit == stage.enters).expect("it selects a vector");
-            selectors[position] = stage.leaves;
+                selectors.iter().position(|&bit| bit == round.enters).expect("it selects a vector");
+            selectors[position] = round.leaves;
             for low in (0..vectors.len()).filter(|index| index >> position & 1 == 0) {
                 let (a, b) = (vectors[low], vectors[low | 1 << position]);
                 for high in [false, true] {
-                    let step = match &stage.kind {
+                    let step = match &round.kind {
                         Kind::Zip(at) => Step::Zip { bytes: 1 << at, high, a, b },
                         Kind::Pick(before, after) => {
-                            let inputs = [&before[..], &[stage.enters]].concat();
+                            let inputs = [&before[..], &[round.enters]].concat();
                             let lanes = subsets(after).map(|mut set| {
-                                set.extend(high.then_some(stage.leaves));
+                                set.extend(high.then_some(round.leaves));
                                 subsets(&inputs).position(|input| same(&input, &set)).expect("same bits")
                             });
                             Step::Pick { lanes: lanes.collect(), a, b }

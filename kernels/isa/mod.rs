@@ -1,10 +1,14 @@
 //! What the generator needs to know of each instruction set.
 
+mod amx;
 mod avx2;
 mod avx512;
 mod neon;
 mod sse;
 
+pub use amx::ISA as AMX;
+
+/// Those that are written as Rust.
 pub const ALL: [Isa; 4] = [avx512::ISA, avx2::ISA, sse::ISA, neon::ISA];
 
 pub type Store = fn(address: &str, vector: &str) -> String;
@@ -15,7 +19,7 @@ pub struct Isa {
     /// As in `target_arch`.
     pub arch: &'static str,
     pub lanes: usize,
-    /// Loads a vector from equal parts at these addresses.
+    /// Loads a vector from equal fragments at these addresses.
     pub load: fn(addresses: &[String]) -> String,
     pub store: Store,
     /// The store that bypasses the caches. With one, patches are made to fill whole cache lines.

@@ -3,6 +3,12 @@
 use half::{bf16, f16};
 
 /// The type of a cache's elements.
+///
+/// ```
+/// # use kvpack::*;
+/// assert_eq!("bf16".parse::<DType>()?.size(), 2);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -76,6 +82,11 @@ crate::error::display_and_parse_by_name!(DType, "element type");
 ///
 /// `f16`, `bf16` and `f32` hold their own [`DType`]. `u8`, `u16` and `u32` hold the bits of any type of
 /// their size, which is how fp8 is passed.
+///
+/// ```
+/// # use kvpack::*;
+/// assert_eq!((half::bf16::DTYPE, u8::DTYPE), (DType::Bf16, DType::Bits8));
+/// ```
 pub trait Element: Copy + Send + Sync + 'static + sealed::Sealed {
     /// The element type that this Rust type stands for.
     const DTYPE: DType;

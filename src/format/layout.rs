@@ -1,12 +1,20 @@
 //! The order of the elements inside a tile.
 
 use super::{DType, Half, Shape};
+use crate::layouts::{LAYOUTS, Row};
 use crate::{Error, Result};
 
 /// The order of the elements inside a tile: one head's keys and values for the tokens of one block.
 ///
 /// The layout belongs to whoever reads the cache. Every backend writes every layout, with the same bytes,
 /// and the bytes of a named layout never change.
+///
+/// ```
+/// # use kvpack::*;
+/// let plain = Format::fused(DType::Bf16, Shape::unpaged(64, 8, 128), Order::HeadMajor)?;
+/// assert_eq!(plain.with_layout("amx".parse()?)?.layout(), Layout::Amx);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
@@ -22,12 +30,7 @@ pub enum Layout {
     Bfmmla,
 }
 
-/// A matrix cut into panels of `width` columns, with `group` steps of the reduced axis side by side.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Panels {
-    pub width: usize,
-    pub group: usize,
-}
+const _: () = assert!(Layout::ALL.len() == LAYOUTS.len(), "each layout has a row in the table");
 
 impl Layout {
     /// Every layout, `Plain` first.
@@ -35,32 +38,34 @@ impl Layout {
 
     /// The name that `Display` writes and `FromStr` reads.
     pub const fn name(self) -> &'static str {
-        match self {
-            Self::Plain => "plain",
-            Self::Vec => "vec",
-            Self::Amx => "amx",
-            Self::AmxFp8 => "amx-fp8",
-            Self::Bfmmla => "bfmmla",
-        }
+        self.row().name
     }
 
-    /// The panels of a layout whose panels are the same for every shape.
-    pub(crate) const fn panels(self) -> Option<Panels> {
-        match self {
-            Self::Plain | Self::Vec => None,
-            Self::Amx => Some(Panels { width: 16, group: 2 }),
-            Self::AmxFp8 => Some(Panels { width: 16, group: 4 }),
-            Self::Bfmmla => Some(Panels { width: 8, group: 4 }),
-        }
+    pub(crate) const fn row(self) -> &'static Row {
+        &LAYOUTS[self as usize]
+    }
+
+    /// The panel width, if it is not all the columns, and the group.
+    fn panels(self, half: Half, dtype: DType) -> (Option<usize>, usize) {
+        let panels = [self.row().keys, self.row().values][half];
+        (panels.width, panels.group.rows(dtype.size()))
     }
 
     /// The definition of every packed layout: where an element lies among a tile's keys or values.
-    pub(super) fn packed_offset(self, shape: &Shape, half: Half, token: usize, channel: usize) -> usize {
+    pub(super) fn packed_offset(
+        self,
+        dtype: DType,
+        shape: &Shape,
+        half: Half,
+        token: usize,
+        channel: usize,
+    ) -> usize {
         let (n, columns, k, depth) = match half {
             Half::Keys => (token, shape.block_size, channel, shape.key_dim),
             Half::Values => (channel, shape.value_dim, token, shape.block_size),
         };
-        let Panels { width, group } = self.panels().unwrap_or(Panels { width: columns, group: 1 });
+        let (width, group) = self.panels(half, dtype);
+        let width = width.unwrap_or(columns);
         (n / width) * width * depth + (k / group) * width * group + (n % width) * group + k % group
     }
 
@@ -69,18 +74,18 @@ impl Layout {
         if shape.is_latent() {
             return Err(Error::LatentCache { action: "packed" });
         }
-        let refuse = |sizes| Err(Error::LayoutElement { layout: self, dtype, sizes });
-        match (self, dtype.size()) {
-            (Self::Amx, 4) => return refuse("1 or 2 bytes"),
-            (Self::AmxFp8, 2 | 4) => return refuse("1 byte"),
-            (Self::Bfmmla, 1 | 4) => return refuse("2 bytes"),
-            _ => {}
+        if !self.row().sizes.contains(&dtype.size()) {
+            // Each size is a bit of the sum.
+            let sizes = ["1 byte", "2 bytes", "1 or 2 bytes", "4 bytes", "1 or 4 bytes", "2 or 4 bytes"];
+            let sizes = sizes[self.row().sizes.iter().sum::<usize>() - 1];
+            return Err(Error::LayoutElement { layout: self, dtype, sizes });
         }
-        let Some(Panels { width, group }) = self.panels() else { return Ok(()) };
+        let [(key_width, key_group), (value_width, value_group)] =
+            Half::BOTH.map(|half| self.panels(half, dtype));
         for (dimension, value, multiple) in [
-            ("block_size", shape.block_size, width),
-            ("key_dim", shape.key_dim, group),
-            ("value_dim", shape.value_dim, width),
+            ("block_size", shape.block_size, key_width.unwrap_or(1).max(value_group)),
+            ("key_dim", shape.key_dim, key_group),
+            ("value_dim", shape.value_dim, value_width.unwrap_or(1)),
         ] {
             if !value.is_multiple_of(multiple) {
                 return Err(Error::LayoutShape { layout: self, dimension, value, multiple });

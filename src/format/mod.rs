@@ -4,16 +4,15 @@ mod dtype;
 mod layout;
 mod region;
 mod shape;
+mod span;
 mod vllm;
 
 pub use dtype::{DType, Element};
 pub use layout::Layout;
-pub(crate) use layout::Panels;
 pub(crate) use region::Region;
 pub(crate) use shape::Half;
 pub use shape::{Order, Shape, Strides};
-
-use std::ops::Range;
+pub(crate) use span::Spans;
 
 use crate::{Error, Result};
 use region::Axis;
@@ -22,6 +21,14 @@ use region::Axis;
 ///
 /// The constructors describe plain caches, and [`with_layout`](Self::with_layout) gives the same memory in a
 /// packed layout. The shapes below are for [`Order::HeadMajor`]; `TokenMajor` swaps `heads` and `block_size`.
+///
+/// ```
+/// # use kvpack::*;
+/// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// assert_eq!(format.with_layout(Layout::Amx)?.elements(), 4 * 2 * 64 * 128);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
     dtype: DType,
@@ -38,6 +45,10 @@ pub struct Format {
 
 impl Format {
     /// `[blocks, heads, block_size, key_dim + value_dim]`: each token's key, then its value.
+    ///
+    /// # Errors
+    ///
+    /// A size is zero, or the cache is larger than the address space.
     pub fn fused(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         shape.validate()?;
         let keys = Strides::dense(&shape, order, shape.row());
@@ -45,12 +56,20 @@ impl Format {
     }
 
     /// `[2, blocks, heads, block_size, dim]`: all the keys, then all the values.
+    ///
+    /// # Errors
+    ///
+    /// As for [`fused`](Self::fused), or the shape is latent.
     pub fn split(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
         Self::strided(dtype, shape, keys, Strides { offset: shape.blocks * keys.block, ..values })
     }
 
     /// `[blocks, 2, heads, block_size, dim]`: each block's keys, then its values.
+    ///
+    /// # Errors
+    ///
+    /// As for [`fused`](Self::fused), or the shape is latent.
     pub fn paired(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
         let block = keys.block + values.block;
@@ -65,6 +84,10 @@ impl Format {
     /// Two buffers, keys and values, each `[blocks, heads, block_size, dim]`.
     ///
     /// With [`Shape::unpaged`] they are `[heads, tokens, dim]` or `[tokens, heads, dim]`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`fused`](Self::fused), or the shape is latent.
     pub fn separate(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
         Self::separate_strided(dtype, shape, keys, values)
@@ -73,11 +96,19 @@ impl Format {
     /// One buffer with any strides that nest: padded pages, or one of the layers inside each block.
     ///
     /// A latent shape ignores `values`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`fused`](Self::fused), or two elements share an address, or the axes do not nest.
     pub fn strided(dtype: DType, shape: Shape, keys: Strides, values: Strides) -> Result<Self> {
         Self::new(dtype, shape, 1, [keys, if shape.is_latent() { keys } else { values }])
     }
 
     /// Two buffers, keys and values, with any strides that nest.
+    ///
+    /// # Errors
+    ///
+    /// As for [`strided`](Self::strided), or the shape is latent.
     pub fn separate_strided(dtype: DType, shape: Shape, keys: Strides, values: Strides) -> Result<Self> {
         refuse_latent(&shape)?;
         Self::new(dtype, shape, 2, [keys, values])
@@ -87,6 +118,10 @@ impl Format {
     ///
     /// A packed tile takes the bytes of the plain one: a fused tile holds the key panels and then the value
     /// panels, and other keys and values are packed where they lie. A token-major block becomes head-major.
+    ///
+    /// # Errors
+    ///
+    /// The layout cannot hold the element type or the shape, or there are gaps where a packed tile would lie.
     pub fn with_layout(self, layout: Layout) -> Result<Self> {
         if layout == Layout::Plain {
             return Ok(Self { layout, strides: self.plain, ..self });
@@ -207,24 +242,11 @@ impl Format {
         (self.shape.block_size - 1) * self.strides[half].token + self.shape.channels(half)
     }
 
-    /// Where some tokens lie in a packed tile, rounded out to panels and groups: start, length, count and stride.
-    pub(crate) fn packed_runs(&self, half: Half, tokens: Range<usize>) -> (usize, usize, usize, usize) {
-        let (block_size, channels) = (self.shape.block_size, self.shape.channels(half));
-        let rounded = |step: usize| (tokens.start / step * step, tokens.end.next_multiple_of(step));
-        let ((start, end), width, count) = match (self.layout.panels(), half) {
-            (None, Half::Keys) => (rounded(1), 1, channels),
-            (None, Half::Values) => (rounded(1), channels, 1),
-            (Some(Panels { width, .. }), Half::Keys) => (rounded(width), channels, 1),
-            (Some(Panels { width, group }), Half::Values) => (rounded(group), width, channels / width),
-        };
-        (start * width, (end - start) * width, count, block_size * width)
-    }
-
     /// Where an element lies, counted from [`tile_offset`](Self::tile_offset).
     pub(crate) fn offset_in_tile(&self, half: Half, token: usize, channel: usize) -> usize {
         match self.layout {
             Layout::Plain => token * self.strides[half].token + channel,
-            packed => packed.packed_offset(&self.shape, half, token, channel),
+            packed => packed.packed_offset(self.dtype, &self.shape, half, token, channel),
         }
     }
 }

@@ -3,6 +3,12 @@
 use crate::{Error, Result};
 
 /// The sizes of one layer's cache.
+///
+/// ```
+/// # use kvpack::*;
+/// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// assert_eq!(Shape::unpaged(64, 2, 64), Shape { blocks: 1, ..shape });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     /// Blocks (pages) in the cache.
@@ -74,6 +80,14 @@ impl Shape {
 }
 
 /// Which axis is outermost inside a block of a plain cache.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// // [blocks, block_size, heads, key_dim + value_dim]
+/// let format = Format::fused(DType::F16, shape, Order::TokenMajor)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Order {
@@ -84,6 +98,15 @@ pub enum Order {
 }
 
 /// Where the keys, or the values, of a plain cache lie, in elements. Channels always have stride 1.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// // Fused, head-major pages of 16,384 elements, each padded by 256.
+/// let keys = Strides { offset: 0, block: 16_384 + 256, head: 64 * 128, token: 128 };
+/// let format = Format::strided(DType::F16, shape, keys, Strides { offset: 64, ..keys })?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Strides {
     /// From the start of the buffer to the first element.

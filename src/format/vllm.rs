@@ -15,6 +15,10 @@ impl Layout {
     ///
     /// The two types are the same unless the cache is fp8. This is the only answer in the crate that
     /// depends on the CPU, and it assumes a vLLM built with the CPU's features.
+    ///
+    /// # Errors
+    ///
+    /// `model` is not f16, bf16 or f32.
     pub fn read_by_vllm(model: DType, cache: DType, shape: Shape) -> Result<Self> {
         if !matches!(model, DType::F16 | DType::Bf16 | DType::F32) {
             return Err(Error::InvalidModelType { model });

@@ -2,15 +2,27 @@
 
 use std::marker::PhantomData;
 
-use crate::format::Half;
-use crate::{DType, Element, Error, Format, Result};
+use crate::format::{DType, Element, Format, Half};
+use crate::{Error, Result};
 
 /// The memory of a cache that is read: `&slice`, or `(&keys, &values)` for a format with two buffers.
+///
+/// ```
+/// # use kvpack::*;
+/// let (keys, values) = (vec![0u16; 64], vec![0u16; 64]);
+/// let source = Buffer::from((&keys, &values));
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a>(pub(super) Memory, PhantomData<&'a [u8]>);
 
 /// The memory of a cache that is written: `&mut slice`, or `(&mut keys, &mut values)` for a format with two
 /// buffers.
+///
+/// ```
+/// # use kvpack::*;
+/// let mut cache = vec![half::bf16::ZERO; 128];
+/// let destination = BufferMut::from(&mut cache);
+/// ```
 #[derive(Debug)]
 pub struct BufferMut<'a>(pub(super) Memory, PhantomData<&'a mut [u8]>);
 

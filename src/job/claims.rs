@@ -4,8 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A claim takes this fraction of an even share of what is left.
-const CLAIMS_IN_A_SHARE: usize = 4;
+use crate::tuning::CLAIMS_IN_A_SHARE;
 
 /// Hands out each part once, in ranges that shrink towards the end.
 pub(super) struct Claims {

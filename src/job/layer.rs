@@ -1,10 +1,10 @@
 //! One layer's share of a job, checked and ready to run.
 
 use super::buffer::Memory;
-use super::request::Checked;
-use crate::format::{Half, Region};
-use crate::plan::Unit;
-use crate::{Error, Format, Plan, Request, Result};
+use super::request::{Checked, Request};
+use crate::format::{Format, Half, Region};
+use crate::plan::{Plan, Unit};
+use crate::{Error, Result};
 
 /// A plan, its memory and a request, all known to suit each other.
 #[derive(Debug)]

@@ -16,8 +16,9 @@ pub use buffer::{Buffer, BufferMut};
 pub use piece::Piece;
 pub use request::Request;
 
-use crate::backend::Scratch;
-use crate::{Error, Plan, Result};
+use crate::engine::Scratch;
+use crate::plan::Plan;
+use crate::{Error, Result};
 use buffer::Memory;
 use layer::{Footprint, Layer};
 use occupied::Occupied;
@@ -27,6 +28,11 @@ impl Plan {
     /// Converts the requested blocks of `cache` where they lie.
     ///
     /// A typed slice is checked against the source's element type.
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run), or the plan [cannot run in place](Self::can_run_in_place), or the request moves
+    /// tokens to other blocks or slots.
     pub fn run_in_place<'a>(
         &self,
         cache: impl Into<BufferMut<'a>>,
@@ -36,6 +42,11 @@ impl Plan {
     }
 
     /// Converts the requested tokens of `source` into `destination`.
+    ///
+    /// # Errors
+    ///
+    /// A buffer is short, misaligned, of another type, or overlaps one that is written; the request does not suit
+    /// the formats; or the scratch cannot be allocated. Nothing has been written.
     pub fn run<'a>(
         &self,
         source: impl Into<Buffer<'a>>,
@@ -68,11 +79,7 @@ impl Plan {
 /// for layer in &mut layers {
 ///     job.add_in_place(&plan, layer)?;
 /// }
-/// std::thread::scope(|scope| {
-///     for piece in job.split(4) {
-///         scope.spawn(|| piece.run());
-///     }
-/// });
+/// job.run();
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
@@ -93,12 +100,20 @@ impl<'a> Job<'a> {
         Self { request: request.into(), layers: Vec::new(), written, read, scratch }
     }
 
-    /// Adds what [`Plan::run_in_place`] would do. After an error the job is as it was.
+    /// Adds what [`Plan::run_in_place`] would do.
+    ///
+    /// # Errors
+    ///
+    /// As for that call, or the memory overlaps another layer's. The job is then as it was.
     pub fn add_in_place(&mut self, plan: &'a Plan, cache: impl Into<BufferMut<'a>>) -> Result<()> {
         self.add_layer(plan, None, cache.into().0)
     }
 
-    /// Adds what [`Plan::run`] would do. After an error the job is as it was.
+    /// Adds what [`Plan::run`] would do.
+    ///
+    /// # Errors
+    ///
+    /// As for that call, or memory that one layer writes overlaps another's. The job is then as it was.
     pub fn add(
         &mut self,
         plan: &'a Plan,

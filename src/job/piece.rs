@@ -4,12 +4,26 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::layer::Layer;
-use crate::backend::{Mover, Scratch};
-
-/// Below this, waking another thread costs more than it saves.
-const MIN_PIECE_BYTES: usize = 256 << 10;
+use crate::engine::{Mover, Scratch};
+use crate::tuning::MIN_PIECE_BYTES;
 
 /// A share of a [`Job`](super::Job) that no other piece touches. Run each once, on any thread, in any order.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// # let plan = Plan::pack(format, Layout::Vec)?;
+/// # let mut cache = vec![0u16; format.elements()];
+/// # let mut job = Job::new(&[2, 0]);
+/// # job.add_in_place(&plan, &mut cache)?;
+/// std::thread::scope(|scope| {
+///     for piece in job.split(4) {
+///         scope.spawn(|| piece.run());
+///     }
+/// });
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "the cache is only partly converted until every piece has run"]
 pub struct Piece<'a> {

@@ -3,9 +3,17 @@
 use std::sync::Arc;
 
 use super::repeats;
-use crate::{Error, Plan, Result, Shape};
+use crate::format::Shape;
+use crate::plan::Plan;
+use crate::{Error, Result};
 
 /// Which tokens to move. A slice of block ids converts to [`Request::blocks`].
+///
+/// ```
+/// # use kvpack::*;
+/// // 100 tokens from blocks 0 and 1 into blocks 7 and 3, with the rest of block 3 zeroed.
+/// let request = Request::mapped(&[0, 1], &[7, 3]).with_tokens(100);
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     target: Target<'a>,

@@ -3,23 +3,22 @@
 use std::ops::Range;
 
 use super::{Cast, Heads, Plan, cast, in_place};
-use crate::backend::Route;
-use crate::{Backend, Error, Format, Result};
-
-/// Whether out-of-place writes go through the CPU's caches. The bytes are the same either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stores {
-    /// Stream the jobs that are too large to stay in cache.
-    #[default]
-    Auto,
-    /// Always write through the caches.
-    Cached,
-    /// Bypass the caches wherever the backend can. Short runs of slots never do.
-    Streaming,
-}
+use crate::format::Format;
+use crate::select::Backend;
+use crate::tuning::Stores;
+use crate::{Error, Result};
 
 /// The options of a [`Plan`], from [`Plan::builder`].
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// // The second of two heads, into a cache that has only that one.
+/// let rank = Format::fused(DType::F16, Shape { heads: 1, ..shape }, Order::HeadMajor)?;
+/// let plan = Plan::builder(format, rank.with_layout(Layout::Vec)?).heads(1..2, 0).build()?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "call `build` to get the plan"]
 pub struct PlanBuilder {
@@ -57,6 +56,11 @@ impl PlanBuilder {
     }
 
     /// Checks the formats and options against each other, and picks the kernels.
+    ///
+    /// # Errors
+    ///
+    /// The head sizes differ, the heads do not fit, the cast does not lead from one type to the other or has an
+    /// unusable scale, or the backend cannot run here.
     pub fn build(self) -> Result<Plan> {
         let (a, b) = (self.from.shape(), self.to.shape());
         for (dimension, from, to) in
@@ -73,7 +77,8 @@ impl PlanBuilder {
             None => Backend::selected()?.backend,
         };
         Ok(Plan {
-            route: Route::new(backend, self.from, self.to, factors)?,
+            route: backend.route(self.from, self.to, factors)?,
+            backend,
             heads,
             stores: self.stores,
             regions: [self.from.regions(), self.to.regions()],

@@ -1,8 +1,18 @@
 //! Changes of element type.
 
-use crate::{DType, Error, Result};
+use crate::format::DType;
+use crate::{Error, Result};
 
 /// Permission to change the element type, and how. Without one, a plan moves bits and computes nothing.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// let fp8 = Format::fused(DType::F8E4M3, shape, Order::HeadMajor)?;
+/// let plan = Plan::builder(format, fp8).cast(Cast::Quantize { key_scale: 0.02, value_scale: 0.3 }).build()?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Cast {

@@ -13,6 +13,10 @@ use crate::{Error, Result};
 /// assert_eq!(kvpack::heads_of_rank(2, 4, 1)?, 0..1);
 /// # Ok::<(), kvpack::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// There are no heads, the rank is not one of the ranks, or neither count divides the other.
 pub fn heads_of_rank(heads: usize, ranks: usize, rank: usize) -> Result<Range<usize>> {
     let rule = if heads == 0 {
         "there must be at least one head"

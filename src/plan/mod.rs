@@ -5,22 +5,34 @@ mod cast;
 mod heads;
 mod in_place;
 
-pub use builder::{PlanBuilder, Stores};
+pub use builder::PlanBuilder;
 pub use cast::Cast;
 pub use heads::heads_of_rank;
-pub(crate) use in_place::{Spans, Unit};
+pub(crate) use in_place::Unit;
 
-use crate::backend::Route;
-use crate::format::Region;
-use crate::{Backend, Error, Format, Layout, Result};
+use crate::engine::Route;
+use crate::format::{Format, Layout, Region};
+use crate::select::Backend;
+use crate::tuning::Stores;
+use crate::{Error, Result};
 use heads::Heads;
 
 /// A checked way from one format to another, bound to a backend.
 ///
 /// Build it once, then run it for each layer and request, from any number of threads. To run many layers as
 /// one, or to spread them over threads, use a [`Job`](crate::Job).
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let format = Format::fused(DType::F16, shape, Order::HeadMajor)?;
+/// let mut cache = vec![half::f16::ZERO; format.elements()];
+/// Plan::pack(format, Layout::Vec)?.run_in_place(&mut cache, &[3, 0])?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Plan {
+    backend: Backend,
     pub(crate) route: Route,
     pub(crate) heads: Heads,
     pub(crate) stores: Stores,
@@ -32,11 +44,20 @@ pub struct Plan {
 
 impl Plan {
     /// From the format `plain` to the same memory in `layout`.
+    ///
+    /// # Errors
+    ///
+    /// `plain` is packed, `layout` is plain, [`Format::with_layout`] refuses it, or no backend can be
+    /// [selected](Backend::selected).
     pub fn pack(plain: Format, layout: Layout) -> Result<Self> {
         Self::builder(plain, packed(plain, layout)?).build()
     }
 
     /// From `layout` back to the format `plain`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`pack`](Self::pack).
     pub fn unpack(plain: Format, layout: Layout) -> Result<Self> {
         Self::builder(packed(plain, layout)?, plain).build()
     }
@@ -58,7 +79,22 @@ impl Plan {
 
     /// The backend that does the work.
     pub fn backend(&self) -> Backend {
-        self.route.backend
+        self.backend
+    }
+
+    /// Whether [`run_in_place`](Self::run_in_place) accepts this plan. If not, its error names the rule.
+    ///
+    /// ```
+    /// # use kvpack::*;
+    /// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+    /// let fused = Format::fused(DType::F16, shape, Order::TokenMajor)?;
+    /// assert!(Plan::pack(fused, Layout::Vec)?.can_run_in_place());
+    /// let split = Format::split(DType::F16, shape, Order::HeadMajor)?;
+    /// assert!(!Plan::builder(fused, split).build()?.can_run_in_place());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn can_run_in_place(&self) -> bool {
+        self.in_place.is_ok()
     }
 }
 

@@ -1,6 +1,7 @@
 //! kvpack's tests, in one binary. Those that move bytes run once for each backend, as `BACKEND::module::test`.
 
 mod allocations;
+mod architecture;
 mod casts;
 mod child;
 mod conformance;
@@ -39,6 +40,7 @@ const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
 ];
 const ONCE: &[Tests<fn()>] = &[
     allocations::REFUSAL_TESTS,
+    architecture::TESTS,
     casts::ORACLE_TESTS,
     errors::TESTS,
     exhaustive::TESTS,

@@ -20,18 +20,28 @@ fn check_pointer<T>(pointer: *const T, name: &str) -> Result {
     Ok(())
 }
 
+/// # Safety
+///
+/// A pointer that is aligned and not null must point to a `T` for `'a`.
 pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     check_pointer(pointer, name)?;
     // SAFETY: C promises that a pointer which is not null is valid.
     Ok(unsafe { &*pointer })
 }
 
+/// # Safety
+///
+/// A pointer that is aligned and not null must point to a `T` for `'a`.
 pub(crate) unsafe fn optional<'a, T>(pointer: *const T, name: &str) -> Result<Option<&'a T>> {
-    // SAFETY: the caller's promise is the same.
+    // SAFETY: the caller vouches for a pointer that is not null.
     (!pointer.is_null()).then(|| unsafe { required(pointer, name) }).transpose()
 }
 
 /// A place for a result.
+///
+/// # Safety
+///
+/// A pointer that is aligned and not null must be writable, and used by nothing else, for `'a`.
 pub(crate) unsafe fn output<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut MaybeUninit<T>> {
     check_pointer(pointer, name)?;
     // SAFETY: C promises that the place is writable, and it need not be initialised.
@@ -39,6 +49,10 @@ pub(crate) unsafe fn output<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mu
 }
 
 /// An array, whose pointer may be null if it is empty.
+///
+/// # Safety
+///
+/// A pointer that is aligned and not null must point to `count` entries for `'a`.
 pub(crate) unsafe fn list<'a, T>(pointer: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     if count == 0 {
         return Ok(&[]);
@@ -51,6 +65,9 @@ pub(crate) unsafe fn list<'a, T>(pointer: *const T, count: usize, name: &str) ->
     Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
 
+/// # Safety
+///
+/// A pointer that is not null must point to a terminated string.
 pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> {
     check_pointer(pointer, name)?;
     // SAFETY: C promises a terminated string.
@@ -60,6 +77,10 @@ pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> 
 /// A struct that starts with `struct_size`. A newer header's is accepted if it sets no newer field.
 ///
 /// Once a struct has grown, this must also accept its earlier sizes and read the missing fields as zero.
+///
+/// # Safety
+///
+/// A pointer that is aligned and not null must point to as many bytes as its size says, for `'a`.
 pub(crate) unsafe fn growable<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: every version of the struct starts with its size.
     let (size, known) = (*unsafe { required(pointer.cast::<usize>(), name) }?, size_of::<T>());

@@ -7,6 +7,9 @@ use kvpack::Backend;
 use crate::arguments::{output, permanent, text};
 use crate::status::{Result, boundary, kvpack_status};
 
+/// # Safety
+///
+/// `name` must be null or a terminated string.
 pub(crate) unsafe fn named(name: *const c_char) -> Result<Backend> {
     // SAFETY: the caller passes on C's string.
     Ok(unsafe { text(name, "the backend's name") }?.parse()?)

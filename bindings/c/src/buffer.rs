@@ -29,6 +29,8 @@ pub struct kvpack_const_buffer {
 }
 
 impl kvpack_buffer {
+    /// # Safety
+    ///
     /// The memory must stay valid, and be left to kvpack, for `'a`.
     pub(crate) unsafe fn borrow<'a>(&self, name: &str) -> Result<BufferMut<'a>> {
         let (keys, values) = halves(name, (self.data, self.bytes), (self.values, self.values_bytes))?;
@@ -38,6 +40,8 @@ impl kvpack_buffer {
 }
 
 impl kvpack_const_buffer {
+    /// # Safety
+    ///
     /// The memory must stay valid and unchanged for `'a`.
     pub(crate) unsafe fn borrow<'a>(&self, name: &str) -> Result<Buffer<'a>> {
         let (keys, values) = halves(name, (self.data, self.bytes), (self.values, self.values_bytes))?;

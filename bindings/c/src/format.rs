@@ -155,6 +155,9 @@ pub struct kvpack_format {
 }
 
 impl kvpack_format {
+    /// # Safety
+    ///
+    /// `format` must be null, or point to as many bytes as its `struct_size` says.
     pub(crate) unsafe fn read(format: *const Self, name: &str) -> Result<Format> {
         // SAFETY: the caller passes on C's pointer.
         unsafe { growable(format, name) }?.build().map_err(|failure| failure.within(name))

@@ -54,6 +54,9 @@ impl kvpack_job {
         catch(step).inspect_err(|failure| self.lock().stage = Stage::Failed(failure.clone()))
     }
 
+    /// # Safety
+    ///
+    /// `plan` must be null, or come from `kvpack_plan_new` and not have been freed.
     unsafe fn add(
         &self,
         plan: *const kvpack_plan,
@@ -71,6 +74,10 @@ impl kvpack_job {
     }
 
     /// Takes the job back from C, shows `last` its stage, and frees it.
+    ///
+    /// # Safety
+    ///
+    /// `job` must be null, or come from `kvpack_job_new` and never be used again.
     unsafe fn end(job: *mut Self, last: impl FnOnce(Stage) -> Result) -> Result {
         // SAFETY: it came from `kvpack_job_new`, and C gives it up.
         let job = unsafe { required(job, "job").map(|_| Box::from_raw(job)) }?;

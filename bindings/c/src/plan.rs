@@ -73,6 +73,9 @@ pub struct kvpack_options {
 }
 
 impl kvpack_options {
+    /// # Safety
+    ///
+    /// Each pointer in the options must be null, or point to what the header says.
     unsafe fn apply(&self, mut builder: PlanBuilder) -> Result<PlanBuilder> {
         // SAFETY: C promises that the pointers in its struct are valid.
         match unsafe { optional(self.source_heads, "options->source_heads") }? {

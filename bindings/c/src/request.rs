@@ -52,6 +52,9 @@ enum Ids {
 }
 
 impl OwnedRequest {
+    /// # Safety
+    ///
+    /// `request`, and each pointer in it, must be null or point to what the header says.
     pub unsafe fn read(request: *const kvpack_request) -> Result<Self> {
         // SAFETY: the caller passes on C's pointer, and C promises the same of the pointers inside.
         let (kind, ids, sources, tokens) = unsafe {

@@ -3,7 +3,7 @@
 use dlpark::ffi::{DLDataType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
 use dlpark::python::consumer::exchange::ExchangeApi;
 use dlpark::python::{ImportedDlpack, from_dlpack};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyException, PyMemoryError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -47,7 +47,11 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export> {
         refuse!(Type, "expected a torch tensor or a NumPy array, not {}", type_name(object)?);
     };
     match export {
-        Err(Refusal::Python(error)) if is_refusal(object.py(), &error) => {
+        // Libraries refuse with BufferError, RuntimeError and classes of their own.
+        Err(Refusal::Python(error))
+            if error.is_instance_of::<PyException>(object.py())
+                && !error.is_instance_of::<PyMemoryError>(object.py()) =>
+        {
             let reason = text(error.value(object.py()))?;
             let reason = reason.lines().next().unwrap_or_default();
             Err(Refusal::Caused(format!("the tensor cannot be shared: {reason}"), error))

@@ -79,12 +79,8 @@ TENSORS = {
 @pytest.mark.parametrize(
     ("place", "kind"),
     [
-        *(
-            (place, kind)
-            for place in ARGUMENTS | TENSORS
-            for kind in (KeyboardInterrupt, MemoryError, OwnError)
-        ),
-        *((place, kind) for place in ARGUMENTS for kind in (TypeError, OverflowError)),
+        *((place, kind) for place in ARGUMENTS | TENSORS for kind in (KeyboardInterrupt, MemoryError)),
+        *((place, kind) for place in ARGUMENTS for kind in (TypeError, OverflowError, OwnError)),
     ],
 )
 def test_an_exception_passes_through(place, kind):
@@ -95,8 +91,9 @@ def test_an_exception_passes_through(place, kind):
     assert same_bytes(cache, random_bits(SHAPE))
 
 
-def test_a_librarys_refusal_is_the_cause():
-    error = BufferError("not today")
+@pytest.mark.parametrize("kind", [BufferError, OwnError])
+def test_a_librarys_refusal_is_the_cause(kind):
+    error = kind("not today")
     with pytest.raises(ValueError, match=r"^cache: the tensor cannot be shared: not today") as caught:
         pack(raising(error, "__dlpack__")())
     assert caught.value.__cause__ is error

@@ -1,6 +1,7 @@
 //! `kvpack check`.
 
 mod call;
+mod consumer;
 mod scenarios;
 mod stray;
 
@@ -8,11 +9,11 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
 use kvpack::Backend;
-use kvpack_consumer::Outcome;
 use kvpack_model::Reference;
 
 use crate::host::{Host, label};
 use crate::progress::Progress;
+use consumer::Outcome;
 use scenarios::Scenario;
 use stray::Watch;
 
@@ -92,7 +93,7 @@ fn check_consumer(out: &mut dyn Write, host: &Host) -> Result<usize> {
     let mut failures = 0;
     for backend in host.available() {
         let name = label(backend);
-        match kvpack_consumer::check(backend) {
+        match consumer::check(backend) {
             Ok(Outcome::Passed { error, unpacked_error }) => {
                 writeln!(out, "  {name}: passed, off by {error:.4} ({unpacked_error:.1} without packing)")?;
             }

@@ -1,0 +1,130 @@
+//! Reading and writing each element type as f32.
+
+use super::lanes::Lanes;
+
+/// The vectors that are narrowed together. Their fp8 codes fill one.
+pub const BATCH: usize = 4;
+
+/// An element type that can be read as f32.
+pub trait Widen {
+    const SIZE: usize;
+
+    /// # Safety
+    ///
+    /// The CPU must have `L`, and an aligned element for each lane must be readable at `from`.
+    unsafe fn widen<L: Lanes>(from: *const u8) -> L;
+}
+
+/// An element type that can be written from f32.
+pub trait Narrow {
+    const SIZE: usize;
+
+    /// # Safety
+    ///
+    /// The CPU must have `L`, and an aligned element for each lane of the batch must be writable at `to`.
+    unsafe fn narrow<L: Lanes>(values: [L; BATCH], factor: f32, to: *mut u8);
+}
+
+pub struct F32;
+pub struct F16;
+pub struct Bf16;
+/// fp8 with `MANTISSA` bits of mantissa.
+pub struct Fp8<const MANTISSA: u32>;
+
+macro_rules! wide_type {
+    ($type:ty, $size:literal, $load:ident, |$pair:pat_param, $to:ident| $store:expr) => {
+        impl Widen for $type {
+            const SIZE: usize = $size;
+
+            #[inline(always)]
+            unsafe fn widen<L: Lanes>(from: *const u8) -> L {
+                // SAFETY: the caller vouches for the CPU, and for the elements that this loads.
+                unsafe { L::$load(from) }
+            }
+        }
+
+        impl Narrow for $type {
+            const SIZE: usize = $size;
+
+            #[inline(always)]
+            unsafe fn narrow<L: Lanes>(values: [L; BATCH], _: f32, to: *mut u8) {
+                for first in [0, 2] {
+                    let $pair = [values[first], values[first + 1]];
+                    let $to = to.wrapping_add(first * L::LANES * $size);
+                    // SAFETY: the caller vouches for the CPU and the batch, of which this stores half.
+                    unsafe { $store }
+                }
+            }
+        }
+    };
+}
+wide_type!(F32, 4, load_u32, |[a, b], to| {
+    a.store_u32(to);
+    b.store_u32(to.add(4 * L::LANES));
+});
+wide_type!(F16, 2, load_f16, |[a, b], to| {
+    a.store_f16(to);
+    b.store_f16(to.add(2 * L::LANES));
+});
+wide_type!(Bf16, 2, load_high_u16, |[a, b], to| L::store_high_u16([round_to_bf16(a), round_to_bf16(b)], to));
+
+/// Leaves the result in the high half. The CPU's own conversion, where it has one, flushes denormals.
+///
+/// # Safety
+///
+/// The CPU must have `L`.
+#[inline(always)]
+unsafe fn round_to_bf16<L: Lanes>(value: L) -> L {
+    // SAFETY: the CPU has `L`, and no memory is used.
+    unsafe {
+        let odd = value.shift_right(16).and(L::splat(1));
+        value.if_nan(value.or(L::splat(0x40_0000)), value.add(L::splat(0x7fff)).add(odd))
+    }
+}
+
+impl<const MANTISSA: u32> Fp8<MANTISSA> {
+    const LARGEST: f32 = if MANTISSA == 3 { 448.0 } else { 57344.0 };
+    const LARGEST_CODE: u8 = if MANTISSA == 3 { 0x7e } else { 0x7b };
+    /// The f32 exponent field of the smallest normal value.
+    const LEAST_EXPONENT: u32 = if MANTISSA == 3 { 127 - 6 } else { 127 - 14 };
+
+    /// The code of a value's magnitude, not yet saturated.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must have `L`.
+    #[inline(always)]
+    unsafe fn code<L: Lanes>(value: L) -> L {
+        let dropped = 23 - MANTISSA;
+        // Adding a number whose last bit is worth one fp8 step rounds to nearest even, and counts the steps in
+        // the low half of the sum. That half starts out at what cancels the bias of the exponent in the high one.
+        let unbias = (1 << 16) - ((Self::LEAST_EXPONENT + dropped) << MANTISSA);
+        let rounder = (127 + dropped) << 23 | unbias;
+        // The exponent starts at bit 7 of the high half, and belongs just above the code's mantissa.
+        let excess = 7 - MANTISSA;
+        // SAFETY: the CPU has `L`, and no memory is used.
+        unsafe {
+            let binade = value.and(L::splat(0x7f80_0000)).max(L::splat(Self::LEAST_EXPONENT << 23));
+            let sum = binade.mul_add_f32(L::splat(rounder), value.and(L::splat(0x7fff_ffff)));
+            sum.add_halves(1 << excess).shift_right(excess)
+        }
+    }
+}
+
+impl<const MANTISSA: u32> Narrow for Fp8<MANTISSA> {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn narrow<L: Lanes>(mut values: [L; BATCH], factor: f32, to: *mut u8) {
+        let mut codes = values;
+        // SAFETY: the caller vouches for the CPU, and for the one vector of bytes that a batch makes.
+        unsafe {
+            for (value, code) in values.iter_mut().zip(&mut codes) {
+                *value = value.mul_f32(L::splat(factor.to_bits())).min_f32(L::splat(Self::LARGEST.to_bits()));
+                *code = Self::code(*value);
+            }
+            let signs = L::to_bytes(values).and(L::splat(0x8080_8080));
+            L::to_bytes(codes).min_u8(Self::LARGEST_CODE).or(signs).store_bytes(to);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The memory that kernels are given.
+
+use std::ops::Range;
+
+use super::LINE;
+use crate::pattern::Pattern;
+
+/// Memory in some [`Pattern`], with the stride in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    pub start: *mut u8,
+    pub stride: usize,
+}
+
+impl Grid {
+    /// The arithmetic wraps, so a stride may be negative.
+    #[inline(always)]
+    pub fn at(self, strides: usize, bytes: usize) -> *mut u8 {
+        self.start.wrapping_add(strides.wrapping_mul(self.stride)).wrapping_add(bytes)
+    }
+
+    /// The grid that starts at an element of `size` bytes.
+    #[inline(always)]
+    pub fn starting_at(self, pattern: Pattern, size: usize, token: usize, channel: usize) -> Self {
+        let (strides, elements) = pattern.locate(token, channel);
+        Self { start: self.at(strides, elements * size), ..self }
+    }
+
+    /// The rows from `row` on.
+    #[inline(always)]
+    pub fn skip(self, row: usize) -> Self {
+        Self { start: self.at(row, 0), ..self }
+    }
+
+    /// Like [`skip`](Self::skip), but hidden from the optimiser, which would otherwise work out the offset of
+    /// every row of a patch ahead of the loop, and reload each one from the stack.
+    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    #[inline(always)]
+    pub fn anchor(self, row: usize) -> Self {
+        let mut address = self.at(row, 0).expose_provenance();
+        // SAFETY: the assembly is empty.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags))
+        };
+        Self { start: std::ptr::with_exposed_provenance_mut(address), ..self }
+    }
+
+    /// Whether its start and stride are whole cache lines, as streaming stores need.
+    pub fn is_aligned(self) -> bool {
+        (self.start.addr() | self.stride).is_multiple_of(LINE)
+    }
+}
+
+/// Rows to copy or cast, in order.
+///
+/// They are *valid* if each can be read at `from` and written at `to`, aligned for its elements, and lands on no row
+/// that is still to be read, unless that is exactly itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    pub from: Grid,
+    pub to: Grid,
+    pub count: usize,
+    /// The length of a source row.
+    pub bytes: usize,
+    /// What a quantising cast multiplies by.
+    pub factor: f32,
+}
+
+impl Rows {
+    /// The same rows, last first.
+    pub fn reversed(self) -> Self {
+        let reverse = |grid: Grid| Grid {
+            start: grid.at(self.count.wrapping_sub(1), 0),
+            stride: grid.stride.wrapping_neg(),
+        };
+        Self { from: reverse(self.from), to: reverse(self.to), ..self }
+    }
+}
+
+/// Some tokens of a packed tile's keys or values, and their rows.
+///
+/// It is *valid* if those elements can be read on one side and written on the other, and the sides do not overlap.
+#[derive(Clone, Debug)]
+pub struct Area {
+    /// Starts at the tile's token 0.
+    pub packed: Grid,
+    /// Starts at the first of `tokens`.
+    pub rows: Grid,
+    pub tokens: Range<usize>,
+    pub channels: usize,
+}
+
+impl Area {
+    /// The area of some of its tokens.
+    pub fn only(&self, tokens: Range<usize>) -> Self {
+        debug_assert!(self.tokens.start <= tokens.start && tokens.end <= self.tokens.end);
+        Self { rows: self.rows.skip(tokens.start - self.tokens.start), tokens, ..*self }
+    }
+}
+
+/// `count` stretches of `len` bytes, `stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Runs {
+    pub start: *mut u8,
+    pub len: usize,
+    pub count: usize,
+    pub stride: usize,
+}
+
+impl Runs {
+    pub const NONE: Self = Self { start: std::ptr::null_mut(), len: 0, count: 0, stride: 0 };
+
+    pub fn single(start: *mut u8, len: usize) -> Self {
+        Self { start, len, count: 1, stride: 0 }
+    }
+
+    /// Joins runs that have no gaps between them.
+    pub fn new(grid: Grid, len: usize, count: usize) -> Self {
+        let Grid { start, stride } = grid;
+        if stride == len { Self::single(start, len * count) } else { Self { start, len, count, stride } }
+    }
+}

@@ -1,0 +1,70 @@
+//! The kernels: loops in `generic`, compiled for each CPU, and the table through which the engine calls them.
+//!
+//! A kernel *can run* on a thread if the CPU has its backend's features and the table's [`Setup`] is in force.
+
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+pub mod aarch64;
+mod generic;
+mod grid;
+mod hint;
+pub mod portable;
+mod setup;
+mod traffic;
+#[cfg(target_arch = "x86_64")]
+pub mod x86_64;
+
+pub use grid::{Area, Grid, Rows, Runs};
+pub use setup::{Setup, SetupGuard};
+pub use traffic::Traffic;
+
+use crate::format::DType;
+use crate::pattern::{Direction, Pattern};
+
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// The caller ensures that it can run, and that the rows are valid.
+pub type RowsKernel = unsafe fn(&Rows, &mut Traffic);
+/// The caller ensures that it can run, and that the area is valid and consists of whole patches.
+pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
+
+/// A backend's kernels. A reference to them is handed out only once the CPU is known to have their features.
+#[derive(Debug)]
+pub struct Kernels {
+    /// In order of preference.
+    pub shuffles: &'static [&'static [Shuffle]],
+    /// Moves any valid area, for what no patch covers.
+    pub edge: unsafe fn(Arrangement, &Area, &mut Traffic),
+    pub copy: RowsKernel,
+    pub cast: fn(from: DType, to: DType) -> RowsKernel,
+    pub streaming: Option<Streaming>,
+    pub setup: Option<Setup>,
+}
+
+/// The kernels of a backend that can store past the caches.
+#[derive(Clone, Copy, Debug)]
+pub struct Streaming {
+    /// For destination rows that are whole cache lines.
+    pub copy: RowsKernel,
+    /// Streams out all that the traffic still holds. The caller ensures that it can run.
+    pub drain: unsafe fn(&mut Traffic),
+}
+
+/// What a shuffle does: move elements of `size` bytes between rows and a pattern.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrangement {
+    pub pattern: Pattern,
+    pub direction: Direction,
+    pub size: usize,
+}
+
+/// A kernel for areas that consist of whole patches of `tokens` by `channels`.
+#[derive(Debug)]
+pub struct Shuffle {
+    pub arrangement: Arrangement,
+    pub tokens: usize,
+    pub channels: usize,
+    pub run: ShuffleKernel,
+    /// The same with streaming stores, for a destination whose start and stride are whole cache lines.
+    pub stream: Option<ShuffleKernel>,
+}

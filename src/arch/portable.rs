@@ -1,0 +1,48 @@
+//! The `portable` backend: the generic loops, for any CPU and any shape.
+
+use multiversion::multiversion;
+
+use super::generic::cast::cast_table;
+use super::generic::element::{Narrow, Widen};
+use super::generic::lanes::intrinsics;
+use super::generic::{self, Vector};
+use super::{Kernels, Rows, Traffic};
+
+pub const KERNELS: Kernels = Kernels {
+    shuffles: &[],
+    edge: generic::edges::shuffle::<Bytes>,
+    copy,
+    cast: cast_table!(cast),
+    streaming: None,
+    setup: None,
+};
+
+/// Whatever the compiler moves 32 bytes with. Every CPU has it.
+pub type Bytes = [u8; 32];
+
+impl Vector for Bytes {
+    const BYTES: usize = 32;
+
+    intrinsics! {
+        fn load(from: *const u8) -> Self { from.cast::<Self>().read() }
+        fn store(self, to: *mut u8) { to.cast::<Self>().write(self) }
+    }
+}
+
+/// # Safety
+///
+/// `rows` must be valid.
+#[multiversion(targets("x86_64+avx2", "x86+sse2"))]
+unsafe fn copy(rows: &Rows, traffic: &mut Traffic) {
+    // SAFETY: the rows are valid, and every CPU has `Bytes`.
+    unsafe { generic::rows::copy::<Bytes, false>(rows, traffic) }
+}
+
+/// # Safety
+///
+/// `rows` must be valid.
+#[multiversion(targets("x86_64+avx2", "x86_64+sse4.1", "x86+sse2"))]
+unsafe fn cast<From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+    // SAFETY: the rows are valid, and every CPU has `Bytes` and `u32`.
+    unsafe { generic::cast::cast::<Bytes, u32, From, To>(rows, traffic) }
+}

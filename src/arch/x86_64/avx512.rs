@@ -1,0 +1,78 @@
+//! The `avx512` backend. It needs nothing newer than Skylake's AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::avx2;
+use crate::arch::generic::lanes::{Lanes, intrinsics};
+use crate::arch::generic::patches::Patch;
+use crate::arch::generic::{self, Vector};
+use crate::arch::{Area, Grid, Kernels, Rows, Shuffle, Traffic};
+use crate::pattern::{Axis, Direction, Pattern};
+
+pub const KERNELS: Kernels = Kernels { shuffles: &[SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES], ..BASE };
+
+pub fn kernels() -> Result<&'static Kernels, &'static str> {
+    let present = is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl");
+    #[cfg(kvpack_emulated)]
+    let present = present || super::emulated::avx512();
+    if present { avx2::kernels().and(Ok(&KERNELS)) } else { Err("the CPU lacks AVX-512 F, BW, DQ or VL") }
+}
+
+super::compile_kernels!(__m512i, "avx512f,avx512bw,avx512dq,avx512vl");
+include!(concat!(env!("OUT_DIR"), "/avx512.rs"));
+
+impl Vector for __m512i {
+    const BYTES: usize = 64;
+
+    intrinsics! {
+        fn load(from: *const u8) -> Self { _mm512_loadu_si512(from.cast()) }
+        fn store(self, to: *mut u8) { _mm512_storeu_si512(to.cast(), self) }
+        fn stream(self, to: *mut u8) { _mm512_stream_si512(to.cast(), self) }
+    }
+}
+
+use {_mm512_castps_si512 as bits, _mm512_castsi512_ps as floats};
+
+impl Lanes for __m512i {
+    const LANES: usize = 16;
+
+    intrinsics! {
+        fn splat(bits: u32) -> Self { _mm512_set1_epi32(bits as i32) }
+        fn load_u32(from: *const u8) -> Self { Self::load(from) }
+        fn store_u32(self, to: *mut u8) { self.store(to) }
+        fn load_high_u16(from: *const u8) -> Self {
+            _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))
+        }
+        fn store_high_u16([a, b]: [Self; 2], to: *mut u8) {{
+            let halves = _mm512_packus_epi32(a.shift_right(16), b.shift_right(16));
+            _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), halves).store(to)
+        }}
+        fn to_bytes([a, b, c, d]: [Self; 4]) -> Self { _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d)) }
+        fn store_bytes(self, to: *mut u8) {{
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm512_permutexvar_epi32(order, self).store(to)
+        }}
+        fn load_f16(from: *const u8) -> Self { bits(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+        fn store_f16(self, to: *mut u8) {
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats(self)))
+        }
+        fn and(self, other: Self) -> Self { _mm512_and_si512(self, other) }
+        fn or(self, other: Self) -> Self { _mm512_or_si512(self, other) }
+        fn add(self, other: Self) -> Self { _mm512_add_epi32(self, other) }
+        fn max(self, other: Self) -> Self { _mm512_max_epu32(self, other) }
+        fn min_u8(self, limit: u8) -> Self { _mm512_min_epu8(self, _mm512_set1_epi8(limit as i8)) }
+        fn shift_right(self, bits: u32) -> Self { _mm512_srl_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
+        fn add_halves(self, weight: u8) -> Self { _mm512_madd_epi16(self, Self::splat(1 << 16 | u32::from(weight))) }
+        fn mul_f32(self, other: Self) -> Self { bits(_mm512_mul_ps(floats(self), floats(other))) }
+        fn mul_add_f32(self, factor: Self, term: Self) -> Self {
+            bits(_mm512_fmadd_ps(floats(self), floats(factor), floats(term)))
+        }
+        fn min_f32(self, limit: Self) -> Self { bits(_mm512_min_ps(floats(self), floats(limit))) }
+        fn if_nan(self, then: Self, otherwise: Self) -> Self {
+            _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(floats(self), floats(self)), otherwise, then)
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The x86-64 vector backends.
+
+#[cfg(kvpack_amx)]
+pub mod amx;
+pub mod avx2;
+pub mod avx512;
+#[cfg(kvpack_emulated)]
+pub mod emulated;
+
+/// Compiles the generic loops for a vector type, with the features that it needs. `BASE` is their table.
+macro_rules! compile_kernels {
+    ($vector:ty, $features:literal) => {
+        const BASE: Kernels = Kernels {
+            shuffles: &[],
+            edge: generic::edges::shuffle::<crate::arch::portable::Bytes>,
+            copy: copy::<false>,
+            cast: generic::cast::cast_table!(cast),
+            streaming: Some(crate::arch::Streaming { copy: copy::<true>, drain }),
+            setup: None,
+        };
+
+        /// # Safety
+        ///
+        /// The CPU must have these features, and the arguments must suit [`generic::patches::patches`].
+        #[target_feature(enable = $features)]
+        pub unsafe fn shuffle<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
+            // SAFETY: the features are those of the vector, and the caller vouches for the area.
+            unsafe { generic::patches::patches::<$vector, P, STREAM>(area, traffic) }
+        }
+
+        /// # Safety
+        ///
+        /// The CPU must have these features, and the rows must suit [`generic::rows::copy`].
+        #[target_feature(enable = $features)]
+        unsafe fn copy<const STREAM: bool>(rows: &Rows, traffic: &mut Traffic) {
+            // SAFETY: the features are those of the vector, and the caller vouches for the rows.
+            unsafe { generic::rows::copy::<$vector, STREAM>(rows, traffic) }
+        }
+
+        /// # Safety
+        ///
+        /// The CPU must have these features, and the rows must be valid.
+        #[target_feature(enable = $features)]
+        unsafe fn cast<From: generic::element::Widen, To: generic::element::Narrow>(
+            rows: &Rows,
+            traffic: &mut Traffic,
+        ) {
+            // SAFETY: the features are those of the vector, and the caller vouches for the rows.
+            unsafe { generic::cast::cast::<$vector, $vector, From, To>(rows, traffic) }
+        }
+
+        /// # Safety
+        ///
+        /// The CPU must have these features.
+        #[target_feature(enable = $features)]
+        unsafe fn drain(traffic: &mut Traffic) {
+            // SAFETY: the features are those of the vector.
+            unsafe { traffic.drain_until::<$vector>(isize::MAX as usize) }
+        }
+    };
+}
+use compile_kernels;

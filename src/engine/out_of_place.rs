@@ -1,0 +1,157 @@
+//! Tiles that are written from other memory.
+
+use super::route::Stage;
+use super::side::Side;
+use super::steps::rows;
+use super::{Mover, Store, Tile};
+use crate::arch::{Area, Grid, Kernels, LINE, RowsKernel, ShuffleKernel};
+use crate::format::{Format, Half};
+use crate::pattern::Pattern;
+use crate::tuning::MAX_TRANSPOSED_STRIDE;
+
+/// The way that a route's keys, or its values, are written from other memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outlet {
+    /// Whether a shuffle may read the source's own rows.
+    reads_source: bool,
+    /// The tokens that are emitted at a time. Smaller source blocks that hold whole patches need no gathering.
+    tokens: usize,
+    streamer: Option<Streamer>,
+}
+
+/// A kernel with streaming stores of its own. Without one, a finished image is drained, at any alignment.
+#[derive(Clone, Copy, Debug)]
+enum Streamer {
+    Shuffle(ShuffleKernel),
+    Copy(RowsKernel),
+}
+
+impl Outlet {
+    pub fn choose(kernels: &Kernels, from: &Format, to: &Format, source: &Side, destination: &Side) -> Self {
+        let only_copies = source.is_rows() && from.dtype() == to.dtype();
+        let is_too_tall =
+            destination.arrangement.pattern == Pattern::TRANSPOSED && source.stride > MAX_TRANSPOSED_STRIDE;
+        let holds_patches = from.shape().block_size.is_multiple_of(destination.patch_tokens());
+        let streamer = match kernels.streaming {
+            _ if !destination.is_rows() => {
+                destination.shuffle.and_then(|shuffle| shuffle.stream).map(Streamer::Shuffle)
+            }
+            Some(streaming) if only_copies && destination.row_bytes().is_multiple_of(LINE) => {
+                Some(Streamer::Copy(streaming.copy))
+            }
+            _ => None,
+        };
+        let tokens = if only_copies && holds_patches { from.shape().block_size } else { usize::MAX };
+        Self { reads_source: !is_too_tall, tokens, streamer }
+    }
+}
+
+impl Mover<'_> {
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and apart from its source. If it streams, no other may touch what it
+    /// writes until the mover has settled.
+    pub(super) unsafe fn copy(&mut self, tile: &Tile, store: Store) {
+        for &half in tile.route.halves() {
+            // SAFETY: the tile is valid and prepared, and the caller leaves alone what streams.
+            unsafe {
+                if store == Store::Cached || !self.stream(tile, half) {
+                    self.write(tile, half, tile.destination_start(half));
+                }
+            }
+        }
+    }
+
+    /// Writes a half past the caches, if its place allows. Gives whether it did.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn stream(&mut self, tile: &Tile, half: Half) -> bool {
+        let (route, count) = (tile.route, tile.tokens.len());
+        let (side, outlet) = (&route.destination[half], &route.outlets[half]);
+        let packed = side.grid(tile.destination_start(half));
+        // SAFETY: a streamer gets only aligned memory, and a shuffle whole patches, which `emitted` keeps whole. An
+        // image has a stage to itself until it has drained.
+        unsafe {
+            match outlet.streamer.filter(|_| packed.is_aligned()) {
+                Some(Streamer::Copy(kernel)) if tile.live == count => {
+                    for segment in tile.segments() {
+                        let (from, to) =
+                            (tile.source_rows(half, &segment), packed.skip(tile.tokens.start + segment.done));
+                        kernel(&rows(tile, half, from, to, segment.tokens.len()), &mut self.traffic);
+                    }
+                }
+                Some(Streamer::Shuffle(kernel))
+                    if (tile.tokens.start | count) & (side.patch_tokens() - 1) == 0 =>
+                {
+                    for chunk in emitted(tile, half) {
+                        let rows = self.rows_to_emit(&chunk, half);
+                        kernel(
+                            &Area { packed, rows, tokens: chunk.tokens, channels: side.channels },
+                            &mut self.traffic,
+                        );
+                    }
+                }
+                _ => {
+                    // The image of a packed half is the whole of it.
+                    let has_image = side.is_rows() || count == route.to.shape().block_size;
+                    let runs = side.runs(packed.start, tile.tokens.clone());
+                    if route.kernels.streaming.is_none() || !has_image || !self.traffic.drain.takes(&runs) {
+                        return false;
+                    }
+                    let image = self.claim(tile, half.into(), side.row_bytes());
+                    if side.is_rows() {
+                        self.gather(tile, half, image)
+                    } else {
+                        self.write(tile, half, image.start)
+                    }
+                    self.finish_draining();
+                    self.traffic.start_draining(image.start, runs);
+                }
+            }
+        }
+        self.traffic.streamed = true;
+        true
+    }
+
+    /// Writes the tokens of one half, through the caches, into the tile or image at `start`.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and the tokens' places after `start` writable and apart from its source.
+    unsafe fn write(&mut self, tile: &Tile, half: Half, start: *mut u8) {
+        let side = &tile.route.destination[half];
+        // SAFETY: each chunk is some of the tile, and its rows are the source's or a stage.
+        unsafe {
+            if side.is_rows() {
+                return self.gather(tile, half, side.grid(start).skip(tile.tokens.start));
+            }
+            for chunk in emitted(tile, half) {
+                let rows = self.rows_to_emit(&chunk, half);
+                self.emit(&chunk, half, rows, start);
+            }
+        }
+    }
+
+    /// The source's own rows where they will do, and otherwise a gathered copy.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared.
+    unsafe fn rows_to_emit(&mut self, tile: &Tile, half: Half) -> Grid {
+        let may_read = tile.route.outlets[half].reads_source || tile.tokens.len() == 1;
+        tile.ready_rows(half).filter(|_| may_read).unwrap_or_else(|| {
+            let stage = self.claim(tile, Stage::Gathered, tile.route.destination[half].row_bytes());
+            // SAFETY: the stage has a row for each token.
+            unsafe { self.gather(tile, half, stage) };
+            stage
+        })
+    }
+}
+
+/// The chunks in which a half is emitted.
+fn emitted<'a>(tile: &Tile<'a>, half: Half) -> impl Iterator<Item = Tile<'a>> {
+    let starts_on_a_patch = tile.tokens.start & (tile.route.destination[half].patch_tokens() - 1) == 0;
+    tile.chunks(if starts_on_a_patch { tile.route.outlets[half].tokens } else { usize::MAX })
+}

@@ -1,0 +1,137 @@
+//! What to prefetch for a task.
+
+use std::ops::Range;
+
+use super::side::Side;
+use super::{Store, Task};
+use crate::arch::{Grid, Runs};
+use crate::format::{Format, Half};
+use crate::tuning::FETCH_FROM_TOKENS;
+
+/// Names what `task` will read, and what it will write through the caches without reading it.
+pub fn wanted(task: &Task, mut want: impl FnMut(Runs)) {
+    let (tile, heads, writes_cached) = match task {
+        Task::InPlace { first, heads } => (first, *heads, false),
+        Task::OutOfPlace { first, heads, store } => (first, *heads, *store == Store::Cached),
+        Task::Regroup(block) => {
+            let size = block.route.to.dtype().size();
+            for span in &block.spans[..1 + usize::from(block.spans[0] != block.spans[1])] {
+                let offset = (span.start + block.block * span.stride) * size;
+                want(Runs::single(
+                    block.cache[span.buffer].cast::<u8>().wrapping_add(offset),
+                    span.len * size,
+                ));
+            }
+            return;
+        }
+    };
+    let route = tile.route;
+    if tile.live < FETCH_FROM_TOKENS {
+        return;
+    }
+    for segment in tile.segments() {
+        let start = |half| tile.source_start(half, segment.block);
+        tiles(&route.from, &route.source, start, segment.tokens, heads, &mut want);
+    }
+    // A few tokens of a packed tile are spread over too many lines.
+    if writes_cached && (!route.to.is_packed() || 2 * tile.tokens.len() >= tile.cut.tokens) {
+        tiles(
+            &route.to,
+            &route.destination,
+            |half| tile.destination_start(half),
+            tile.tokens.clone(),
+            heads,
+            &mut want,
+        );
+    }
+}
+
+/// Names `tokens` of a tile, and of those after it: `heads` in all.
+fn tiles(
+    format: &Format,
+    sides: &[Side; 2],
+    start: impl Fn(Half) -> *mut u8,
+    tokens: Range<usize>,
+    heads: usize,
+    want: &mut impl FnMut(Runs),
+) {
+    let (shape, size) = (format.shape(), format.dtype().size());
+    let mut want_heads = |half, runs: Runs| {
+        let spacing = format.strides(half).head * size;
+        if runs.len == spacing {
+            // The longer a run, the more the hardware prefetcher helps.
+            want(Runs::new(Grid { start: runs.start, stride: runs.stride }, heads * spacing, runs.count));
+        } else {
+            (0..heads).for_each(|head| want(Runs { start: runs.start.wrapping_add(head * spacing), ..runs }));
+        }
+    };
+    // Half of a packed tile is spread all over it, and is best fetched as all of it.
+    let is_whole = format.is_packed() && 2 * tokens.len() >= shape.block_size;
+    let (tokens, row) = (if is_whole { 0..shape.block_size } else { tokens }, shape.row() * size);
+    match format.is_fused() {
+        true if is_whole => want_heads(Half::Keys, Runs::single(start(Half::Keys), tokens.len() * row)),
+        true if !format.is_packed() => {
+            let rows = sides[Half::Keys].grid(start(Half::Keys)).skip(tokens.start);
+            want_heads(Half::Keys, Runs::new(rows, row, tokens.len()));
+        }
+        _ => shape
+            .halves()
+            .iter()
+            .for_each(|&half| want_heads(half, sides[half].runs(start(half), tokens.clone()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::portable::KERNELS;
+    use crate::engine::{Route, Tile};
+    use crate::format::{DType, Layout, Order, Shape};
+
+    /// Two heads of a chunk of any length of block: neither another's bytes, nor the whole of a long tile.
+    #[test]
+    fn exactly_the_bytes_that_a_task_reads_are_wanted() {
+        for (block_size, order) in [(64, Order::HeadMajor), (64, Order::TokenMajor), (1024, Order::HeadMajor)]
+        {
+            let shape = Shape { blocks: 2, heads: 4, block_size, key_dim: 16, value_dim: 32 };
+            let forms = [Format::fused, Format::split].map(|form| form(DType::Bits8, shape, order).unwrap());
+            for (to, layout) in
+                forms.into_iter().flat_map(|to| [Layout::Plain, Layout::Vec, Layout::Amx].map(|l| (to, l)))
+            {
+                let from = to.with_layout(layout).unwrap();
+                let route = &Route::new(&KERNELS, false, from, to, [1.0; 2]);
+                let memory = [std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), from.elements()); 2];
+                let tokens = block_size - 64..block_size;
+                let first = Tile {
+                    route,
+                    cut: &route.out_of_place,
+                    source: memory,
+                    source_blocks: Some(&[1]),
+                    source_head: 1,
+                    first: tokens.start,
+                    live: 64,
+                    destination: memory,
+                    block: 0,
+                    head: 0,
+                    tokens: tokens.clone(),
+                };
+                let (mut found, mut read) = (Vec::new(), Vec::new());
+                wanted(&Task::OutOfPlace { first, heads: 2, store: Store::Streaming }, |runs| {
+                    let starts = (0..runs.count).map(|run| runs.start.addr() + run * runs.stride);
+                    found.extend(starts.flat_map(|start| start..start + runs.len));
+                });
+                for (half, head) in [1, 2].into_iter().flat_map(|head| Half::BOTH.map(|half| (half, head))) {
+                    for token in tokens.clone() {
+                        let at = |channel| {
+                            from.tile_offset(half, 1, head) + from.offset_in_tile(half, token, channel)
+                        };
+                        read.extend((0..shape.channels(half)).map(at));
+                    }
+                }
+                found.sort_unstable();
+                read.sort_unstable();
+                assert!(found == read, "{from:?}");
+            }
+        }
+    }
+}

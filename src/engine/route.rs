@@ -1,0 +1,152 @@
+//! All that depends only on the plan: its kernels, how its tiles are cut, and the way that each is moved.
+
+use std::ops::Range;
+
+use super::in_place::Rewrite;
+use super::out_of_place::Outlet;
+use super::side::Side;
+use crate::arch::{Kernels, LINE, RowsKernel};
+use crate::format::{Format, Half};
+use crate::pattern::Direction;
+use crate::tuning::{CHUNK_TOKENS, TASK_BYTES, TASK_HEADS, WHOLE_TILE_TOKENS};
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub from: Format,
+    pub to: Format,
+    pub in_place: Cut,
+    pub out_of_place: Cut,
+    /// Whether the reference moves the tiles, and no kernel does.
+    pub(super) is_reference: bool,
+    pub(super) kernels: &'static Kernels,
+    /// Copies rows, or casts them if the types differ.
+    pub(super) convert: RowsKernel,
+    /// What keys and values are multiplied by before they are quantised.
+    pub(super) factors: [f32; 2],
+    pub(super) source: [Side; 2],
+    pub(super) destination: [Side; 2],
+    pub(super) rewrite: Rewrite,
+    pub(super) outlets: [Outlet; 2],
+}
+
+/// How a destination block is cut into chunks of tokens, and the scratch that one chunk of one head needs.
+#[derive(Clone, Debug)]
+pub struct Cut {
+    pub tokens: usize,
+    /// Where each [`Stage`] starts, in bytes, and then where the last one ends.
+    stages: [usize; 5],
+}
+
+/// A stretch of the scratch, which holds a chunk's tokens as gapless rows.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    /// In place, the keys before they are emitted. Out of place, their finished image before it is drained.
+    Keys,
+    Values,
+    /// Out of place, either half before it is emitted.
+    Gathered,
+    /// Either half, unshuffled, before a cast to another size.
+    Uncast,
+}
+
+impl Route {
+    /// The CPU must have the features of `kernels`, as it does for any table that is handed out.
+    pub fn new(
+        kernels: &'static Kernels,
+        is_reference: bool,
+        from: Format,
+        to: Format,
+        factors: [f32; 2],
+    ) -> Self {
+        let source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
+        let destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
+        let block_size = to.shape().block_size;
+        // Only rows that stay where they are can be cut up in place.
+        let [in_place, out_of_place] =
+            [from.same_rows(&to), !to.is_packed() || block_size > WHOLE_TILE_TOKENS]
+                .map(|divisible| if divisible { block_size.min(CHUNK_TOKENS) } else { block_size });
+        let [keys, values] = destination.map(|side| side.row_bytes());
+        let gathered = if to.is_packed() { keys.max(values) } else { 0 };
+        let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
+        let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
+        Self {
+            in_place: Cut::new(in_place, [keys, values, 0, 0]),
+            out_of_place: Cut::new(out_of_place, [keys, values, gathered, uncast]),
+            convert: if from.dtype() == to.dtype() {
+                kernels.copy
+            } else {
+                (kernels.cast)(from.dtype(), to.dtype())
+            },
+            rewrite: Rewrite::choose(&from, &to, &source, &destination),
+            outlets: Half::BOTH
+                .map(|half| Outlet::choose(kernels, &from, &to, &source[half], &destination[half])),
+            from,
+            to,
+            is_reference,
+            kernels,
+            factors,
+            source,
+            destination,
+        }
+    }
+
+    /// In place, block ids name blocks of this size.
+    pub fn larger_block_size(&self) -> usize {
+        self.from.shape().block_size.max(self.to.shape().block_size)
+    }
+
+    /// The size of a token of one head in the destination.
+    pub fn token_bytes(&self) -> usize {
+        self.to.shape().row() * self.to.dtype().size()
+    }
+
+    /// The size of one block of the larger size, which is the scratch that regrouping it needs.
+    pub fn block_bytes(&self) -> usize {
+        self.larger_block_size() * self.to.shape().heads * self.token_bytes()
+    }
+
+    /// The heads that share a task of so many tokens.
+    pub fn task_heads(&self, tokens: usize) -> usize {
+        (TASK_BYTES / (self.from.shape().row() * self.from.dtype().size()) / tokens).clamp(1, TASK_HEADS)
+    }
+
+    pub(super) fn halves(&self) -> &'static [Half] {
+        self.to.shape().halves()
+    }
+
+    pub(super) fn casts(&self) -> bool {
+        self.from.dtype() != self.to.dtype()
+    }
+
+    /// Whether gathering would only copy the source's rows.
+    pub(super) fn only_copies(&self, half: Half) -> bool {
+        self.source[half].is_rows() && !self.casts()
+    }
+}
+
+impl Cut {
+    /// `rows` are the bytes of one token in each stage. A format needs no memory, so its sizes may be vast.
+    fn new(tokens: usize, rows: [usize; 4]) -> Self {
+        let mut stages = [0usize; 5];
+        for (index, row) in rows.into_iter().enumerate() {
+            stages[index + 1] =
+                stages[index].saturating_add(tokens.saturating_mul(row).div_ceil(LINE).saturating_mul(LINE));
+        }
+        Self { tokens, stages }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        let [.., end] = self.stages;
+        end
+    }
+
+    pub(super) fn stage(&self, stage: Stage) -> Range<usize> {
+        self.stages[stage as usize]..self.stages[stage as usize + 1]
+    }
+}
+
+impl From<Half> for Stage {
+    fn from(half: Half) -> Self {
+        [Self::Keys, Self::Values][half]
+    }
+}

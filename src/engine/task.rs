@@ -1,0 +1,167 @@
+//! The work that a mover is handed.
+
+use std::ops::Range;
+
+use super::{Cut, Route};
+use crate::arch::Grid;
+use crate::format::{Format, Half, Shape, Spans};
+
+/// The keys' buffer and the values' buffer, which may be the same.
+type Buffers = [*mut [u8]; 2];
+
+#[derive(Debug)]
+pub enum Task<'a> {
+    /// `first`, and the same for the heads after it, each over its own source: `heads` in all.
+    InPlace { first: Tile<'a>, heads: usize },
+    /// The same from other memory.
+    OutOfPlace { first: Tile<'a>, heads: usize, store: Store },
+    /// Tiles that are written over each other's sources.
+    Regroup(Block<'a>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    Cached,
+    Streaming,
+    /// Streaming, and complete by the end of the task, since a later one may write the same bytes.
+    Settled,
+}
+
+/// Fill `tokens` of one destination tile: `live` of them from the source, and the rest with zeros.
+///
+/// It is *valid* if its buffers hold the route's formats, its blocks, heads and tokens are within those, and no
+/// other thread uses what it writes or writes what it reads.
+#[derive(Debug)]
+pub struct Tile<'a> {
+    pub route: &'a Route,
+    /// The route's, for the kind of task. Unless the tile is regrouped, it has no more tokens than this.
+    pub cut: &'a Cut,
+    pub source: Buffers,
+    /// The source's blocks in token order; `None` for 0, 1, 2 and so on.
+    pub source_blocks: Option<&'a [usize]>,
+    pub source_head: usize,
+    /// Where the first token is in the source's token order.
+    pub first: usize,
+    pub live: usize,
+    pub destination: Buffers,
+    pub block: usize,
+    pub head: usize,
+    pub tokens: Range<usize>,
+}
+
+/// Convert one block of the larger block size in place, zeroing all but `live` tokens. It is valid if its tiles are.
+#[derive(Debug)]
+pub struct Block<'a> {
+    pub route: &'a Route,
+    pub cache: Buffers,
+    pub spans: &'a Spans,
+    pub block: usize,
+    pub live: usize,
+}
+
+/// The tokens that a tile takes from one source tile.
+#[derive(Debug)]
+pub(super) struct Segment {
+    pub block: usize,
+    /// Within the source block.
+    pub tokens: Range<usize>,
+    /// How many of the tile's tokens come before them.
+    pub done: usize,
+}
+
+impl Tile<'_> {
+    /// This one and the same for the heads after it: `count` in all.
+    pub(super) fn heads(&self, count: usize) -> impl Iterator<Item = Self> {
+        (0..count).map(move |shift| {
+            let (source_head, head) = (self.source_head + shift, self.head + shift);
+            Self { source_head, head, tokens: self.tokens.clone(), ..*self }
+        })
+    }
+
+    /// Cuts it into `len` tokens at a time.
+    pub(super) fn chunks(&self, len: usize) -> impl DoubleEndedIterator<Item = Self> {
+        let count = if len >= self.tokens.len() { 1 } else { self.tokens.len().div_ceil(len) };
+        (0..count).map(move |index| {
+            let (skipped, start) = (index * len, self.tokens.start + index * len);
+            let tokens = start..self.tokens.end.min(start.saturating_add(len));
+            let live = self.live.saturating_sub(skipped).min(tokens.len());
+            Self { first: self.first + skipped, live, tokens, ..*self }
+        })
+    }
+
+    pub(super) fn segments(&self) -> impl Iterator<Item = Segment> {
+        let block_size = self.route.from.shape().block_size;
+        let (mut position, mut start, mut done) = (self.first / block_size, self.first % block_size, 0);
+        std::iter::from_fn(move || {
+            let len = (self.live - done).min(block_size - start);
+            (len > 0).then(|| {
+                let block = self.source_blocks.map_or(position, |ids| ids[position]);
+                let segment = Segment { block, tokens: start..start + len, done };
+                (position, start, done) = (position + 1, 0, done + len);
+                segment
+            })
+        })
+    }
+
+    pub(super) fn source_start(&self, half: Half, block: usize) -> *mut u8 {
+        start(&self.route.from, self.source, half, block, self.source_head)
+    }
+
+    pub(super) fn destination_start(&self, half: Half) -> *mut u8 {
+        debug_assert!(self.live <= self.tokens.len() && self.tokens.end <= self.route.to.shape().block_size);
+        start(&self.route.to, self.destination, half, self.block, self.head)
+    }
+
+    /// A segment's first row in the source, which must have rows.
+    pub(super) fn source_rows(&self, half: Half, segment: &Segment) -> Grid {
+        self.route.source[half].grid(self.source_start(half, segment.block)).skip(segment.tokens.start)
+    }
+
+    /// The first token's row in the destination, which must have rows.
+    pub(super) fn destination_rows(&self, half: Half) -> Grid {
+        self.route.destination[half].grid(self.destination_start(half)).skip(self.tokens.start)
+    }
+
+    /// The source's own rows, if they are all live, in one block, and need no gathering.
+    pub(super) fn ready_rows(&self, half: Half) -> Option<Grid> {
+        let segment = self.segments().next().filter(|segment| segment.tokens.len() == self.tokens.len())?;
+        self.route.only_copies(half).then(|| self.source_rows(half, &segment))
+    }
+}
+
+/// Every pointer into a cache is made here, and kernels stay within the tile that it starts.
+fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
+    let (offset, size, shape) =
+        (format.tile_offset(half, block, head), format.dtype().size(), format.shape());
+    debug_assert!(block < shape.blocks && head < shape.heads, "tile ({block}, {head}) is not in {shape:?}");
+    debug_assert!(
+        (offset + format.tile_span(half)) * size <= buffers[half].len(),
+        "a tile leaves its buffer"
+    );
+    buffers[half].cast::<u8>().wrapping_add(offset * size)
+}
+
+impl<'a> Block<'a> {
+    /// Each tile that is written.
+    pub(super) fn tiles(&self) -> impl DoubleEndedIterator<Item = Tile<'a>> + ExactSizeIterator {
+        let Shape { heads, block_size, .. } = self.route.to.shape();
+        let blocks = self.route.larger_block_size() / block_size;
+        (0..blocks * heads).map(move |index| {
+            let (position, head) = (index / heads, index % heads);
+            let block = self.block * blocks + position;
+            Tile {
+                route: self.route,
+                cut: &self.route.in_place,
+                source: self.cache,
+                source_blocks: None,
+                source_head: head,
+                first: block * block_size,
+                live: self.live.saturating_sub(position * block_size).min(block_size),
+                destination: self.cache,
+                block,
+                head,
+                tokens: 0..block_size,
+            }
+        })
+    }
+}

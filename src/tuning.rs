@@ -1,0 +1,91 @@
+//! The store policy, and every number that was chosen by measuring. None of them changes the bytes.
+
+/// Whether out-of-place writes go through the CPU's caches. The bytes are the same either way.
+///
+/// ```
+/// # use kvpack::*;
+/// # let plain = Format::fused(DType::Bf16, Shape::unpaged(64, 8, 128), Order::HeadMajor)?;
+/// // Attention reads the result at once, so keep it near.
+/// let plan = Plan::builder(plain, plain.with_layout(Layout::Vec)?).stores(Stores::Cached).build()?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stores {
+    /// Stream the jobs that are too large to stay in cache.
+    #[default]
+    Auto,
+    /// Always write through the caches.
+    Cached,
+    /// Bypass the caches wherever the backend can. Short runs of slots never do.
+    Streaming,
+}
+
+impl Stores {
+    /// Whether a job that writes `bytes` streams. For a slot mapping, `slots` is the longest that a run can be.
+    pub(crate) fn streams(self, bytes: usize, slots: Option<usize>) -> bool {
+        /// Smaller jobs are likely to be read again before they leave the caches.
+        const FROM_BYTES: usize = 4 << 20;
+        /// Each streamed run of slots waits for its stores, which costs a shorter one more than streaming saves.
+        const FROM_SLOTS: usize = 16;
+        match self {
+            Self::Auto => bytes >= FROM_BYTES && slots.is_none_or(|slots| slots >= FROM_SLOTS),
+            Self::Cached => false,
+            Self::Streaming => true,
+        }
+    }
+}
+
+// Cutting up a job.
+
+/// Below this, waking another thread costs more than it saves.
+pub const MIN_PIECE_BYTES: usize = 256 << 10;
+/// A thread claims this fraction of an even share of what is left, so that a late one still finds work.
+#[cfg(feature = "rayon")]
+pub const CLAIMS_IN_A_SHARE: usize = 4;
+/// A block can be as long as a prompt, so it is written in chunks to keep the scratch small.
+pub const CHUNK_TOKENS: usize = 64;
+/// A packed tile of up to this many tokens, the most that engines page by, is one chunk, and streams as one stretch.
+pub const WHOLE_TILE_TOKENS: usize = 256;
+/// Neighbouring heads share a task while they read no more than this. That spreads the cost of starting one (a tenth
+/// of the time at head size 64), and what is prefetched still fits any second-level cache.
+pub const TASK_BYTES: usize = 32 << 10;
+/// More heads than this, with keys and values apart, are more runs than [`FETCH_RUNS`].
+pub const TASK_HEADS: usize = FETCH_RUNS / 2;
+
+// Moving a tile.
+
+/// A thread keeps this much scratch between runs: enough to regroup a block of any common model.
+pub const KEPT_SCRATCH_BYTES: usize = 2 << 20;
+/// A fused tile is packed in place in chunks of about this size, so that what a chunk overwrites is still in the
+/// first-level cache from being read.
+pub const SLIDE_BYTES: usize = 16 << 10;
+/// A transpose reads many rows, and comes back to each line several times. Rows further apart than this share
+/// too few sets of the first-level cache for their lines to still be there, so they are gathered first.
+pub const MAX_TRANSPOSED_STRIDE: usize = 1024;
+/// A cast has too long a chain of steps for the CPU to load the next rows early by itself.
+pub const CAST_ROWS_AHEAD: usize = 2;
+
+// Keeping memory busy.
+
+/// Fewer tokens than this touch too little of a tile to be worth fetching it.
+pub const FETCH_FROM_TOKENS: usize = 8;
+/// A task with more runs than this leaves the rest to the hardware prefetcher.
+pub const FETCH_RUNS: usize = 16;
+/// A run is fetched as this many strands side by side. The hardware follows each as a stream of its own, and so has
+/// more lines in flight than prefetch instructions alone can: a fifth faster than one strand on Zen 3. An odd count
+/// keeps the strands out of each other's cache sets.
+pub const FETCH_STRANDS: usize = 3;
+/// How often a line is asked for on a CPU that drops prefetches while memory is busy. On Zen 4 three times is 35 to
+/// 50% faster in place than once, at a tenth of the speed on hot data.
+pub const FETCH_TRIES: usize = 3;
+/// The bytes that are streamed out at a time: few enough to leave write-combining buffers free.
+pub const DRAIN_BYTES: usize = 256;
+/// Kernels report their work in amounts of this size. More often costs instructions, and less often sends the
+/// traffic in bursts that stall.
+pub const REPORT_BYTES: usize = 1024;
+
+// Choosing a backend.
+
+/// `amx` must take at most this share of `avx512`'s time, so that noise does not choose it.
+pub const WINNING_TIME: f64 = 0.95;
