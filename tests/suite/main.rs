@@ -11,6 +11,7 @@ mod guard_pages;
 mod huge;
 mod interface;
 mod properties;
+mod released;
 mod selection;
 mod stores;
 #[cfg(target_os = "linux")]
@@ -32,6 +33,7 @@ use named;
 
 const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
     conformance::TESTS,
+    released::TESTS,
     properties::TESTS,
     casts::TESTS,
     guard_pages::TESTS,
@@ -45,6 +47,7 @@ const ONCE: &[Tests<fn()>] = &[
     errors::TESTS,
     exhaustive::TESTS,
     interface::TESTS,
+    released::TABLE_TESTS,
     selection::TESTS,
     stores::TESTS,
     #[cfg(target_os = "linux")]

@@ -1,0 +1,121 @@
+//! The bytes that a release wrote, for every layout, element size and cast.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use kvpack::{Backend, Buffer, BufferMut, Cast, DType, Format, Layout, Order, Plan, Result, Shape};
+use kvpack_model::splitmix64;
+use sha2::{Digest, Sha256};
+
+use crate::{Tests, named};
+
+pub const TESTS: Tests<fn(Backend)> = named![writes_the_released_bytes];
+pub const TABLE_TESTS: Tests<fn()> = named![every_layout_element_size_and_cast_has_a_row];
+
+fn writes_the_released_bytes(backend: Backend) {
+    let mut wrong = String::new();
+    for (Conversion { layout, from, to }, shapes, expected) in rows() {
+        let mut hash = Sha256::new();
+        for shape in shapes.split(',') {
+            hash.update(cast_slice(&Conversion { layout, from, to }.output(backend, parse_shape(shape))));
+        }
+        let digest: String = hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        if digest != expected {
+            wrong += &format!("{layout}\t{from}\t{to}\t{shapes}\t{digest}\n");
+        }
+    }
+    assert!(wrong.is_empty(), "these rows differ from the table:\n{wrong}");
+}
+
+fn every_layout_element_size_and_cast_has_a_row() {
+    let shape = parse_shape("1x1x128x128x128");
+    let rows: Vec<_> = rows().map(|(conversion, ..)| conversion).collect();
+    let mut needed = Vec::new();
+    for &layout in Layout::ALL {
+        for &from in DType::ALL {
+            for &to in DType::ALL {
+                // Without a cast, the raw bits of a size stand for all its types.
+                let distinct = from != to || from.name().starts_with("bits");
+                let conversion = Conversion { layout, from, to };
+                if distinct && conversion.plan(Backend::Scalar, shape).is_ok() {
+                    needed.push(conversion);
+                }
+            }
+        }
+    }
+    assert!(needed.len() >= Layout::ALL.len());
+    needed.retain(|conversion| !rows.contains(conversion));
+    assert!(needed.is_empty(), "tests/data/README.md says how to add the rows for {needed:?}");
+}
+
+/// Each row's conversion, shapes and digest.
+fn rows() -> impl Iterator<Item = (Conversion, &'static str, &'static str)> {
+    include_str!("../data/released-digests.tsv").lines().skip(1).map(|row| {
+        let fields: Vec<_> = row.split('\t').collect();
+        let [layout, from, to, shapes, digest] = fields[..] else { panic!("{row}") };
+        let [from, to] = [from, to].map(|dtype| dtype.parse().unwrap());
+        (Conversion { layout: layout.parse().unwrap(), from, to }, shapes, digest)
+    })
+}
+
+fn parse_shape(text: &str) -> Shape {
+    let sizes: Vec<_> = text.split('x').map(|size| size.parse().unwrap()).collect();
+    let [blocks, heads, block_size, key_dim, value_dim] = sizes[..] else { panic!("{text}") };
+    Shape { blocks, heads, block_size, key_dim, value_dim }
+}
+
+/// From a plain, fused cache into `layout`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Conversion {
+    layout: Layout,
+    from: DType,
+    to: DType,
+}
+
+impl Conversion {
+    fn plan(self, backend: Backend, shape: Shape) -> Result<Plan> {
+        let fused = |dtype| Format::fused(dtype, shape, Order::HeadMajor);
+        let builder =
+            Plan::builder(fused(self.from)?, fused(self.to)?.with_layout(self.layout)?).backend(backend);
+        match self.to.size() {
+            _ if self.from == self.to => builder,
+            1 => builder.cast(Cast::Quantize { key_scale: 0.5, value_scale: 0.0213 }),
+            _ => builder.cast(Cast::Round),
+        }
+        .build()
+    }
+
+    /// The whole destination, which must be the same in place where the sizes allow that.
+    fn output(self, backend: Backend, shape: Shape) -> Vec<u32> {
+        let elements = shape.blocks * shape.heads * shape.block_size * (shape.key_dim + shape.value_dim);
+        let word = |index: usize| {
+            // Random f32 bits are almost never a tie.
+            let dropped = if self.from == DType::F32 && index % 2 == 1 { 0xfff } else { 0 };
+            splitmix64(index as u64) as u32 & !dropped
+        };
+        let mut source: Vec<u32> = (0..elements * self.from.size() / 4).map(word).collect();
+        let mut destination = vec![0; elements * self.to.size() / 4];
+
+        let (plan, blocks) = (self.plan(backend, shape).unwrap(), Vec::from_iter(0..shape.blocks));
+        plan.run(buffer(&source, self.from), buffer_mut(&mut destination, self.to), &blocks[..]).unwrap();
+        if self.from.size() == self.to.size() {
+            plan.run_in_place(buffer_mut(&mut source, self.from), &blocks[..]).unwrap();
+            assert!(source == destination, "in place differs: {self:?}, {shape:?}");
+        }
+        destination
+    }
+}
+
+fn buffer(words: &[u32], dtype: DType) -> Buffer<'_> {
+    match dtype.size() {
+        1 => cast_slice::<_, u8>(words).into(),
+        2 => cast_slice::<_, u16>(words).into(),
+        _ => words.into(),
+    }
+}
+
+fn buffer_mut(words: &mut [u32], dtype: DType) -> BufferMut<'_> {
+    match dtype.size() {
+        1 => cast_slice_mut::<_, u8>(words).into(),
+        2 => cast_slice_mut::<_, u16>(words).into(),
+        _ => words.into(),
+    }
+}
