@@ -13,7 +13,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
 
 import kvpack
-from kvpack.vllm import _hook, _log, _probe, register
+from kvpack.vllm import _hook, _layers, register
 
 STOCK = vars(CpuPlatform)["pack_kv_cache"]
 stock_pack = CpuPlatform.pack_kv_cache
@@ -30,7 +30,7 @@ def _stock_vllm(monkeypatch):
 
 
 def forget_layouts():
-    for cached in (_hook._layout, _probe.find_layout, _log.log_layout_once):
+    for cached in (_hook._layout, _layers.find_layout, _layers.log_layout_once):
         cached.cache_clear()
 
 
@@ -215,4 +215,4 @@ def test_an_unknown_release_keeps_its_connector(monkeypatch, log):
 @pytest.mark.parametrize("isa", ["vec", "amx"])
 def test_the_comparison_finds_each_x86_layout(isa, kv_cache_dtype):
     require_op(isa, kv_cache_dtype)
-    assert _probe.find_layout(isa, torch.bfloat16, kv_cache_dtype, 64, 128) == isa
+    assert _layers.find_layout(isa, torch.bfloat16, kv_cache_dtype, 64, 128) == isa

@@ -7,8 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ._layers import packed_layers
-from ._log import logger
+from ._layers import logger, packed_layers
 
 _NAMES = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 
@@ -59,8 +58,7 @@ def _subclass(stock: Any, convert: bool) -> type:
 
 
 def _attach(worker: Any, convert: bool) -> None:
-    from ._gate import Gate
-    from ._handshake import announce
+    from ._peers import Gate, announce
     from ._receiver import Receiver, obstacle
 
     layers = packed_layers(worker)

@@ -9,8 +9,7 @@ import torch
 
 import kvpack
 
-from ._log import log_layout_once, logger
-from ._probe import find_layout
+from ._layers import find_layout, log_layout_once, logger
 
 
 def install(platform: Any) -> None:

@@ -6,11 +6,8 @@ from typing import Any
 
 import kvpack
 
-from ._gate import Gate
-from ._handshake import Peer, Refusal
-from ._layers import Layer
-from ._log import log_layout_once, logger
-from ._probe import LAYOUTS
+from ._layers import LAYOUTS, Layer, log_layout_once, logger
+from ._peers import Gate, Peer, Refusal
 
 
 def obstacle(worker: Any, layers: list[Layer]) -> str | None:
