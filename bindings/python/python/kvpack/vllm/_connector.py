@@ -3,8 +3,10 @@
 vLLM also goes by those names for its own checks and defaults, which a connector with a new name would lose.
 """
 
-import functools
+import inspect
 from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from ._layers import logger, packed_layers
@@ -19,14 +21,14 @@ def install(convert: bool) -> None:
     loaders = KVConnectorFactory._registry
     for name in _NAMES:
         if getattr(loaders[name], "func", None) is not _load:
-            loaders[name] = functools.partial(_load, loaders[name], convert)
+            loaders[name] = partial(_load, loaders[name], convert)
 
 
 def _load(load_stock: Callable[[], type], convert: bool) -> type:
     return _subclass(load_stock(), convert)
 
 
-@functools.cache
+@cache
 def _subclass(stock: Any, convert: bool) -> type:
     class Connector(stock):  # type: ignore[misc]
         def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -58,17 +60,37 @@ def _subclass(stock: Any, convert: bool) -> type:
 
 
 def _attach(worker: Any, convert: bool) -> None:
+    """Replaces methods on the worker itself, since vLLM's connector offers no way to give it a subclass."""
     from ._peers import Gate, announce
     from ._receiver import Receiver, obstacle
 
     layers = packed_layers(worker)
     announce(worker, layers)
-    if layers:
-        reason = obstacle(worker, layers) if convert else "KVPACK_VLLM is hook"
-        if reason is None:
-            Receiver(worker, layers)
-            return
-        logger.info("kvpack only refuses the peers that vLLM's connector would get wrong, since %s", reason)
     # A GPU that pushes shakes hands too, but with the server that is to read, which decides for itself.
-    if layers or worker._TRANSFER_MODE == "pull":
-        Gate(worker, layers)
+    if not layers and worker._TRANSFER_MODE != "pull":
+        return
+    reason = layers and (obstacle(worker, layers) if convert else "KVPACK_VLLM is hook")
+    if reason:
+        logger.info("kvpack only refuses the peers that vLLM's connector would get wrong, since %s", reason)
+    receiver = Receiver(worker, layers) if layers and not reason else None
+    gate = Gate(worker, layers, converts=receiver is not None)
+
+    def handshake(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(stock).bind(*args, **kwargs)
+        bound.apply_defaults()
+        call = SimpleNamespace(**bound.arguments)
+        peer, layouts = gate.admit(call)
+        if receiver:
+            receiver.expect(call.expected_engine_id, peer, layouts)
+        return stock(*args, **kwargs)
+
+    worker._nixl_handshake = partial(handshake, worker._nixl_handshake)
+    if receiver:
+        worker.add_remote_agent = partial(receiver.add_agent, worker.add_remote_agent)
+        worker._cleanup_remote_engine = partial(receiver.forget, worker._cleanup_remote_engine)
+        worker.start_load_kv = partial(receiver.start, worker.start_load_kv)
+        worker._read_blocks_for_req = partial(receiver.read, worker._read_blocks_for_req)
+        worker.get_transfer_results = partial(receiver.finish, worker.get_transfer_results)
+        # The conversion includes both.
+        worker.post_process_device_kv_on_receive = lambda *_, **__: None
+        worker.post_process_device_kv_on_receive_heterogeneous_attn = lambda *_, **__: None

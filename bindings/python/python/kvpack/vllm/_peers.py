@@ -1,9 +1,7 @@
 """The handshake: what this server announces, what it learns of a peer, and whether it takes its blocks."""
 
 import dataclasses
-import inspect
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -56,7 +54,7 @@ class Peer:
         return Refusal(f"kvpack refuses KV blocks from {self.address}: {reason}")
 
 
-def own_dtypes(worker: Any) -> tuple[str, str]:
+def _own_dtypes(worker: Any) -> tuple[str, str]:
     return str(worker.vllm_config.model_config.dtype), worker.vllm_config.cache_config.cache_dtype
 
 
@@ -64,17 +62,18 @@ def announce(worker: Any, layers: list[Layer]) -> None:
     """Adds this server's dtypes, and each packed layer's dtype and layout, to its handshake payload."""
     payload = worker.xfer_handshake_metadata
     fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-    fields[_DTYPES_FIELD] = own_dtypes(worker)
+    fields[_DTYPES_FIELD] = _own_dtypes(worker)
     fields[_LAYERS_FIELD] = {layer.name: (layer.dtype, layer.layout) for layer in layers}
     payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
 
 
-def ask_peer(worker: Any, host: str, port: int, ranks: Iterable[tuple[int, int]]) -> Peer:
-    """Fetches these (pipeline, tensor) ranks' payloads, whose hash and extra fields vLLM would drop."""
+def _ask_peer(worker: Any, call: Any) -> Peer:
+    """Fetches the payloads of the ranks that vLLM is about to, whose hash and extra fields it would drop."""
+    tensor_ranks = worker.transfer_topo.handshake_target_ranks(call.remote_tp_size, call.remote_dcp_size)
     payloads = []
-    with utils.zmq_ctx(zmq.REQ, make_zmq_path("tcp", host, port)) as socket:
+    with utils.zmq_ctx(zmq.REQ, make_zmq_path("tcp", call.host, call.port)) as socket:
         socket.setsockopt(zmq.RCVTIMEO, _TIMEOUT_MS)
-        for rank in ranks:
+        for rank in itertools.product(range(call.remote_pp_size), tensor_ranks):
             socket.send(msgspec.msgpack.encode((metadata.GET_META_MSG, *rank)))
             payloads.append(msgspec.msgpack.decode(socket.recv_multipart()[0]))
 
@@ -83,7 +82,7 @@ def ask_peer(worker: Any, host: str, port: int, ranks: Iterable[tuple[int, int]]
     backend = first["attn_backend_name"]
     dtypes = first.get(_DTYPES_FIELD) or _dtypes_behind(payloads[0]["compatibility_hash"], backend, worker)
     peer = Peer(
-        address=f"{host}:{port}",
+        address=f"{call.host}:{call.port}",
         backend=backend,
         block_size=first["block_size"],
         blocks_per_id=first["physical_blocks_per_logical_kv_block"],
@@ -129,10 +128,10 @@ class _With:
 
 
 class Gate:
-    """Admits the peers that vLLM's own code gets right. A refusal fails the peer's requests."""
+    """Admits the peers whose blocks kvpack converts or, where it does not, that vLLM's code gets right."""
 
-    def __init__(self, worker: Any, layers: list[Layer]) -> None:
-        self.worker, self.layers = worker, layers
+    def __init__(self, worker: Any, layers: list[Layer], converts: bool) -> None:
+        self._worker, self._layers, self._converts = worker, layers, converts
         setting = worker.kv_transfer_config.get_from_extra_config
         self._plain_backends = setting(_PLAIN_SETTING, _PLAIN_BACKENDS)
         if not isinstance(self._plain_backends, list | tuple):
@@ -144,39 +143,46 @@ class Gate:
         if not isinstance(self._require_dtype, bool):
             raise ValueError(f"{_DTYPE_SETTING} is {self._require_dtype!r}, and must be true or false")
         self._has_packed_peer = False
-        self._stock_handshake, worker._nixl_handshake = worker._nixl_handshake, self._handshake
 
-    def _handshake(self, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(self._stock_handshake).bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
-        topology = self.worker.transfer_topo
-        tensor_ranks = topology.handshake_target_ranks(given["remote_tp_size"], given["remote_dcp_size"])
-        ranks = itertools.product(range(given["remote_pp_size"]), tensor_ranks)
-        peer = ask_peer(self.worker, given["host"], given["port"], ranks)
-        if self.layers and given["remote_dcp_size"] > 1:
+    def admit(self, call: Any) -> tuple[Peer, list[str]]:
+        """The peer that vLLM is calling, and each layer's layout there. A refusal fails its requests."""
+        peer = _ask_peer(self._worker, call)
+        if self._layers and call.remote_dcp_size > 1:
             raise peer.refusal("its tokens are spread over ranks by decode context parallelism")
-        if not (self.layers and peer.announced):  # which are compared layer by layer
+        if not (self._layers and peer.announced):  # which are compared layer by layer
             self._check_dtypes(peer)
-        self.admit(given["expected_engine_id"], peer)
-        return self._stock_handshake(*args, **kwargs)
+        if self._layers:
+            return peer, self._admit_to_convert(peer) if self._converts else self._admit_to_vllm(peer)
+        if peer.announced or peer.backend == CPU_BACKEND != self._worker.backend_name:
+            raise peer.refusal("they are packed for CPU attention, and this server reads plain rows")
+        return peer, []
 
-    def admit(self, engine_id: str, peer: Peer) -> None:
-        if not self.layers:
-            if peer.announced or peer.backend == CPU_BACKEND != self.worker.backend_name:
-                raise peer.refusal("they are packed for CPU attention, and this server reads plain rows")
-            return
-        layouts = self.arriving_layouts(peer)
+    def _admit_to_convert(self, peer: Peer) -> list[str]:
+        block_size = self._worker.block_size
+        if block_size % peer.block_size:
+            raise peer.refusal(
+                f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {block_size} with "
+                "whole ones; make this server's --block-size a multiple of the peer's"
+            )
+        layouts = self._arriving_layouts(peer)
+        for layout in layouts:
+            if layout not in ("plain", *LAYOUTS):
+                raise peer.refusal(f"kvpack does not know their layout, {layout}")
+        return layouts
+
+    def _admit_to_vllm(self, peer: Peer) -> list[str]:
+        layouts = self._arriving_layouts(peer)
         plain = "plain" in layouts
         fault = self._fault_with_plain(peer) if plain else self._fault_with_packed(peer, layouts)
-        if not fault and peer.blocks_per_id != self.worker._physical_blocks_per_logical_kv_block:
+        if not fault and peer.blocks_per_id != self._worker._physical_blocks_per_logical_kv_block:
             fault = f"vLLM would misplace blocks that the peer counts in groups of {peer.blocks_per_id}"
         if fault:
             raise peer.refusal(f"{fault}, and kvpack cannot convert them here (see its line at startup)")
         self._has_packed_peer |= not plain
+        return layouts
 
     def _fault_with_plain(self, peer: Peer) -> str | None:
-        worker = self.worker
+        worker = self._worker
         if worker._TRANSFER_MODE != "pull" or worker.backend_name != CPU_BACKEND or worker._is_hma_required:
             return "vLLM would not pack them"
         if self._has_packed_peer:
@@ -184,30 +190,30 @@ class Gate:
         caches = worker.device_kv_caches.values()
         if len({cache.data_ptr() for cache in caches}) < len(caches):
             return "vLLM would pack twice the layers that share a cache"
-        if any(layer.cache.dtype == torch.uint8 for layer in self.layers):
+        if any(layer.cache.dtype == torch.uint8 for layer in self._layers):
             return "vLLM cannot pack fp8"
         if peer.block_size != worker.block_size and worker.vllm_config.cache_config.enable_prefix_caching:
             return f"vLLM may misplace blocks of {peer.block_size} tokens after a prefix-cache hit"
         return None
 
     def _fault_with_packed(self, peer: Peer, layouts: list[str]) -> str | None:
-        if self.worker.enable_heterogeneous_attn_post_process:
+        if self._worker.enable_heterogeneous_attn_post_process:
             return "vLLM has met a GPU peer and would pack them a second time"
-        if peer.block_size != self.worker.block_size:
-            return f"they hold {peer.block_size} tokens, not {self.worker.block_size}"
-        for layer, layout in zip(self.layers, layouts, strict=True):
+        if peer.block_size != self._worker.block_size:
+            return f"they hold {peer.block_size} tokens, not {self._worker.block_size}"
+        for layer, layout in zip(self._layers, layouts, strict=True):
             if layout != layer.layout:
                 return f"their layout is {layout}, not {layer.layout}"
         return None
 
-    def arriving_layouts(self, peer: Peer) -> list[str]:
+    def _arriving_layouts(self, peer: Peer) -> list[str]:
         """The peer's layout for each layer. Refuses a peer whose layout is unknown."""
         if peer.announced:
-            return [self._announced_layout(peer, layer) for layer in self.layers]
-        if peer.backend not in (CPU_BACKEND, self.worker.backend_name):
+            return [self._announced_layout(peer, layer) for layer in self._layers]
+        if peer.backend not in (CPU_BACKEND, self._worker.backend_name):
             if peer.backend not in self._plain_backends:
                 raise peer.refusal(f"its backend {peer.backend} is not in {_PLAIN_SETTING}")
-            return ["plain"] * len(self.layers)
+            return ["plain"] * len(self._layers)
         if peer.backend != CPU_BACKEND and self._stated_layout is None:
             # A hybrid model may name its Mamba backend, which is the same on a GPU.
             raise peer.refusal(f"its backend {peer.backend} does not show that it is a CPU; set {_SETTING}")
@@ -228,7 +234,7 @@ class Gate:
                 raise peer.refusal(doubt)
             logger.warning("kvpack takes blocks from %s on trust: %s", peer.address, doubt)
             return
-        own = own_dtypes(self.worker)
+        own = _own_dtypes(self._worker)
         if element_type(*peer.dtypes) != element_type(*own):
             raise peer.refusal(f"they hold {element_type(*peer.dtypes)}, not {element_type(*own)}")
         if peer.backend == CPU_BACKEND and peer.dtypes[0] != own[0]:
@@ -236,8 +242,8 @@ class Gate:
 
     def _unannounced_layouts(self, peer: Peer) -> list[str]:
         """For a CPU peer without kvpack. Only bf16 with heads in multiples of 32 differs between CPUs."""
-        bf16 = self.worker.vllm_config.model_config.dtype == torch.bfloat16
-        in_doubt = {layer for layer in self.layers if bf16 and layer.cache.shape[3] // 2 % 32 == 0}
+        bf16 = self._worker.vllm_config.model_config.dtype == torch.bfloat16
+        in_doubt = {layer for layer in self._layers if bf16 and layer.cache.shape[3] // 2 % 32 == 0}
         if in_doubt and self._stated_layout == "refuse":
             raise peer.refusal(
                 f"it does not run kvpack, so its layout is unknown, and {_SETTING} is 'refuse'"
@@ -250,4 +256,4 @@ class Gate:
                 _SETTING,
             )
         stated = self._stated_layout
-        return [stated if stated and layer in in_doubt else layer.layout for layer in self.layers]
+        return [stated if stated and layer in in_doubt else layer.layout for layer in self._layers]

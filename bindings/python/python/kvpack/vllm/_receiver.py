@@ -1,13 +1,16 @@
 """Converts each received request, in place of vLLM's post-processing."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import kvpack
 
 from ._layers import LAYOUTS, Layer, log_layout_once, logger
-from ._peers import Gate, Peer, Refusal
+from ._peers import Peer, Refusal
+
+_Stock = Callable[..., Any]
 
 
 def obstacle(worker: Any, layers: list[Layer]) -> str | None:
@@ -70,35 +73,20 @@ class _Load:
         return blocks[self.first_token // peer.block_size : -(-end // peer.block_size)]
 
 
-class Receiver(Gate):
-    """Admits every peer whose blocks kvpack can convert, and converts them as they arrive."""
+class Receiver:
+    """Converts blocks as they arrive. A method that takes `stock` runs in place of that one of vLLM's."""
 
     def __init__(self, worker: Any, layers: list[Layer]) -> None:
-        super().__init__(worker, layers)
+        self._worker, self._layers = worker, layers
         self._peers: dict[str, tuple[Peer, list[_Conversion]]] = {}
         self._loads: dict[str, _Load] = {}
         for layer in layers:
             log_layout_once(layer.layout)
 
-        self._stock_add, worker.add_remote_agent = worker.add_remote_agent, self._add_remote_agent
-        self._stock_forget, worker._cleanup_remote_engine = worker._cleanup_remote_engine, self._forget
-        self._stock_start, worker.start_load_kv = worker.start_load_kv, self._start
-        self._stock_read, worker._read_blocks_for_req = worker._read_blocks_for_req, self._read
-        self._stock_results, worker.get_transfer_results = worker.get_transfer_results, self._results
-        worker.post_process_device_kv_on_receive = _skip
-        worker.post_process_device_kv_on_receive_heterogeneous_attn = _skip
-
-    def admit(self, engine_id: str, peer: Peer) -> None:
-        block_size = self.worker.block_size
-        if block_size % peer.block_size:
-            raise peer.refusal(
-                f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {block_size} with "
-                "whole ones; make this server's --block-size a multiple of the peer's"
-            )
+    def expect(self, engine_id: str, peer: Peer, layouts: list[str]) -> None:
+        block_size = self._worker.block_size
         alike = defaultdict(list)
-        for layer, arriving in zip(self.layers, self.arriving_layouts(peer), strict=True):
-            if arriving not in ("plain", *LAYOUTS):
-                raise peer.refusal(f"kvpack does not know their layout, {arriving}")
+        for layer, arriving in zip(self._layers, layouts, strict=True):
             alike[arriving, layer.layout, layer.cache.shape, layer.cache.dtype].append(layer.cache)
         conversions = [_Conversion(caches, *key[:2], peer.block_size) for key, caches in alike.items()]
         self._peers[engine_id] = peer, conversions
@@ -108,48 +96,48 @@ class Receiver(Gate):
                 *(peer.address, arriving, peer.block_size, layout, block_size),
             )
 
-    def _add_remote_agent(self, metadata: Any, *args: Any, **kwargs: Any) -> Any:
-        metadata.physical_blocks_per_logical_kv_block = 1  # `_Load.peer_blocks` expands the ids
-        return self._stock_add(metadata, *args, **kwargs)
+    def add_agent(self, stock: _Stock, agent: Any, *args: Any, **kwargs: Any) -> Any:
+        agent.physical_blocks_per_logical_kv_block = 1  # `_Load.peer_blocks` expands the ids
+        return stock(agent, *args, **kwargs)
 
-    def _forget(self, engine_id: str, **kwargs: Any) -> None:
+    def forget(self, stock: _Stock, engine_id: str, **kwargs: Any) -> None:
         self._peers.pop(engine_id, None)
-        self._stock_forget(engine_id, **kwargs)
+        stock(engine_id, **kwargs)
 
-    def _start(self, metadata: Any) -> None:
-        (group,) = self.worker.kv_cache_config.transfer_group_ids
+    def start(self, stock: _Stock, metadata: Any) -> None:
+        (group,) = self._worker.kv_cache_config.transfer_group_ids
         for request, meta in metadata.reqs_to_recv.items():
             if any(meta.local_block_ids):
                 num_tokens, request_tokens = metadata.kvpack_num_tokens[request]
                 self._loads[request] = _Load(
                     blocks=list(meta.local_block_ids[0]),
-                    first_token=meta.local_num_computed_blocks[group] * self.worker.block_size,
+                    first_token=meta.local_num_computed_blocks[group] * self._worker.block_size,
                     num_tokens=num_tokens,
                     request_tokens=request_tokens,
                     peer_block_ids=meta.remote.block_ids[0],
                     peer_tokens=meta.remote.num_tokens,
                 )
-        self._stock_start(metadata)
+        stock(metadata)
 
-    def _read(self, request: str, meta: Any) -> None:
+    def read(self, stock: _Stock, request: str, meta: Any) -> None:
         """Pairs the blocks itself: vLLM 0.32 counts from the end, which is wrong between block sizes."""
         if load := self._loads.get(request):
             admitted = self._peers.get(meta.remote.engine_id)
             if admitted is None:  # called again after the handshake
-                self.worker._background_nixl_handshake(request, meta.remote.engine_id, meta)
+                self._worker._background_nixl_handshake(request, meta.remote.engine_id, meta)
                 return
             peer, load.conversions = admitted
             try:
-                meta.remote.block_ids = [load.peer_blocks(peer, self.worker.block_size)]
+                meta.remote.block_ids = [load.peer_blocks(peer, self._worker.block_size)]
             except Refusal as refusal:
                 logger.error("%s (request %s)", refusal, request)
-                self.worker._failed_recv_reqs.put(request)
+                self._worker._failed_recv_reqs.put(request)
                 return
             meta.remote.num_tokens = load.num_tokens
-        self._stock_read(request, meta)
+        stock(request, meta)
 
-    def _results(self) -> Any:
-        results = self._stock_results()
+    def finish(self, stock: _Stock) -> Any:
+        results = stock()
         for request in results.finished_recving & self._loads.keys():
             load = self._loads.pop(request)
             if request not in results.failed_recving:
@@ -160,7 +148,7 @@ class Receiver(Gate):
                     logger.exception("kvpack could not convert the blocks of request %s", request)
                     results.failed_recving.add(request)
             # What did arrive may hold NaN, and would be the next owner's unused slots.
-            for layer in self.layers:
+            for layer in self._layers:
                 layer.cache[load.blocks] = 0
         return results
 
@@ -172,7 +160,3 @@ class Receiver(Gate):
             live = min(live, load.peer_tokens - load.first_token)
         for conversion in load.conversions:
             conversion.run(load.blocks, live)
-
-
-def _skip(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a step of vLLM's that the conversion includes."""
