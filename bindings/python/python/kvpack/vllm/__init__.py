@@ -21,16 +21,11 @@ def register() -> None:
     if mode == "off":
         return
 
-    import vllm
-    from vllm.platforms import current_platform
-
-    from . import _connector, _hook
-    from ._layers import logger
+    from . import _connector, _hook, _internals
+    from ._internals import current_platform, logger, vllm
 
     if current_platform.is_cpu():
-        from vllm.platforms.cpu import CpuPlatform
-
-        _hook.install(CpuPlatform)
+        _hook.install(_internals.platform)
     if _OLDEST <= vllm.__version_tuple__[:2] <= _NEWEST:
         _connector.install(convert=mode == "on")
     elif current_platform.is_cpu():

@@ -9,16 +9,18 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from ._layers import logger, packed_layers
+from . import _internals
+from ._internals import logger
+from ._layers import packed_layers
+from ._peers import Gate, announce
+from ._receiver import Receiver, obstacle
 
 _NAMES = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 
 
 def install(convert: bool) -> None:
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
     # Loaders, so that a server without NIXL never imports it.
-    loaders = KVConnectorFactory._registry
+    loaders = _internals.factory._registry
     for name in _NAMES:
         if getattr(loaders[name], "func", None) is not _load:
             loaders[name] = partial(_load, loaders[name], convert)
@@ -61,9 +63,6 @@ def _subclass(stock: Any, convert: bool) -> type:
 
 def _attach(worker: Any, convert: bool) -> None:
     """Replaces methods on the worker itself, since vLLM's connector offers no way to give it a subclass."""
-    from ._peers import Gate, announce
-    from ._receiver import Receiver, obstacle
-
     layers = packed_layers(worker)
     announce(worker, layers)
     # A GPU that pushes shakes hands too, but with the server that is to read, which decides for itself.

@@ -9,7 +9,9 @@ import torch
 
 import kvpack
 
-from ._layers import find_layout, log_layout_once, logger
+from . import _internals
+from ._internals import logger
+from ._layers import find_layout, log_layout_once
 
 
 def install(platform: Any) -> None:
@@ -72,10 +74,8 @@ def _layout(dtype: Any, block_size: int, dim: int) -> str | None:
     fp8 = dtype == torch.uint8
     model_dtypes = (torch.bfloat16, torch.float16) if fp8 else (dtype,)
     try:
-        from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
-
-        isa, *others = {_get_attn_isa(model_dtype, block_size, dim) for model_dtype in model_dtypes}
-    except (ImportError, TypeError) as error:
+        isa, *others = {_internals.cpu_attn._get_attn_isa(each, block_size, dim) for each in model_dtypes}
+    except (AttributeError, ImportError, TypeError) as error:
         logger.warning("kvpack leaves packing to vLLM, whose choice of isa it cannot ask for: %s", error)
         return None
     if others:

@@ -1,7 +1,6 @@
 """What this server's attention layers read, found by comparing a block with what vLLM's own op writes."""
 
 import functools
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 
 import kvpack
 
-# Under vLLM's logger, so that it has the server's handlers and level.
-logger = logging.getLogger("vllm.kvpack")
+from . import _internals
+from ._internals import logger, vllm
 
 CPU_BACKEND = "CPU_ATTN"
 LAYOUTS = ("vec", "amx", "amx-fp8", "bfmmla")
@@ -37,21 +36,19 @@ def element_type(model_dtype: object, kv_cache_dtype: str) -> str:
 
 def packed_layers(worker: Any) -> list[Layer]:
     """The transferred layers that are read in packed order: not MLA, not Mamba, and none on a GPU."""
-    from vllm import __version__
-
-    config, layers = worker.vllm_config, []
-    model_dtype = config.model_config.dtype
+    model_dtype, layers = worker.vllm_config.model_config.dtype, []
     for name, spec in worker._layer_specs.items():
-        module = config.compilation_config.static_forward_context.get(name)
-        if not hasattr(module, "get_attn_backend") or module.get_attn_backend().get_name() != CPU_BACKEND:
+        attention = worker.vllm_config.compilation_config.static_forward_context.get(name)
+        backend = hasattr(attention, "get_attn_backend") and attention.get_attn_backend().get_name()
+        if backend != CPU_BACKEND:
             continue
-        cache, kv_cache_dtype = worker.device_kv_caches[name], module.impl.kv_cache_dtype
+        cache, kv_cache_dtype = worker.device_kv_caches[name], attention.impl.kv_cache_dtype
         layout = None
         # vLLM's CPU attention halves each row, so it has no layout for keys and values of different sizes.
         if spec.head_size == spec.head_size_v:
-            layout = find_layout(module.isa, model_dtype, kv_cache_dtype, cache.shape[2], spec.head_size)
+            layout = find_layout(attention.isa, model_dtype, kv_cache_dtype, cache.shape[2], spec.head_size)
         dtype = element_type(model_dtype, kv_cache_dtype)
-        layers.append(Layer(name, cache, dtype, layout or f"{module.isa} of vLLM {__version__}"))
+        layers.append(Layer(name, cache, dtype, layout or f"{attention.isa} of vLLM {vllm.__version__}"))
     return layers
 
 
@@ -87,9 +84,6 @@ def _block_by_vllm(
     isa: str, model_dtype: Any, kv_cache_dtype: str, block_size: int, dim: int
 ) -> tuple[Any, Any]:
     """A random plain block, and the same as vLLM packs it."""
-    # The backend's own name for its ops, whose module differs between releases.
-    from vllm.v1.attention.backends.cpu_attn import ops
-
     shape, generator = (1, _HEADS, block_size, 2 * dim), torch.Generator().manual_seed(0)
     options = {}
     if fp8 := _FP8_DTYPES.get(kv_cache_dtype):
@@ -103,7 +97,7 @@ def _block_by_vllm(
     packed = torch.zeros_like(plain)
     key, value = rows[0].transpose(0, 1).chunk(2, dim=2)
     key_cache, value_cache = packed.view(1, _HEADS, 2 * block_size, dim).chunk(2, dim=2)
-    slots = torch.arange(block_size)
+    ops, slots = _internals.cpu_attn.ops, torch.arange(block_size)
     ops.cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, isa, **options)
     return plain, packed
 

@@ -1,19 +1,18 @@
 """The handshake: what this server announces, what it learns of a peer, and whether it takes its blocks."""
 
-import dataclasses
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import msgspec
 import torch
-import vllm
 import zmq
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata, utils
-from vllm.utils.network_utils import make_zmq_path
 
-from ._layers import CPU_BACKEND, LAYOUTS, Layer, element_type, logger
+from . import _internals
+from ._internals import logger, vllm
+from ._layers import CPU_BACKEND, LAYOUTS, Layer, element_type
 
 # vLLM skips fields that it does not know, so a peer without kvpack is not disturbed.
 _LAYERS_FIELD, _DTYPES_FIELD = "kvpack_layers", "kvpack_dtypes"
@@ -46,7 +45,7 @@ class Peer:
     # A peer may count in multiples of the blocks that its kernel and NIXL use.
     blocks_per_id: int = 1
     # Each packed layer's dtype and layout, from a peer that runs kvpack.
-    announced: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    announced: dict[str, tuple[str, str]] = field(default_factory=dict)
     # The model's dtype and `--kv-cache-dtype`, where they were announced or could be worked out.
     dtypes: tuple[str, str] | None = None
 
@@ -70,26 +69,26 @@ def announce(worker: Any, layers: list[Layer]) -> None:
 def _ask_peer(worker: Any, call: Any) -> Peer:
     """Fetches the payloads of the ranks that vLLM is about to, whose hash and extra fields it would drop."""
     tensor_ranks = worker.transfer_topo.handshake_target_ranks(call.remote_tp_size, call.remote_dcp_size)
-    payloads = []
-    with utils.zmq_ctx(zmq.REQ, make_zmq_path("tcp", call.host, call.port)) as socket:
+    path, payloads = _internals.network_utils.make_zmq_path("tcp", call.host, call.port), []
+    with _internals.nixl_utils.zmq_ctx(zmq.REQ, path) as socket:
         socket.setsockopt(zmq.RCVTIMEO, _TIMEOUT_MS)
         for rank in itertools.product(range(call.remote_pp_size), tensor_ranks):
-            socket.send(msgspec.msgpack.encode((metadata.GET_META_MSG, *rank)))
-            payloads.append(msgspec.msgpack.decode(socket.recv_multipart()[0]))
+            socket.send(msgspec.msgpack.encode((_internals.nixl_metadata.GET_META_MSG, *rank)))
+            payloads.append(SimpleNamespace(**msgspec.msgpack.decode(socket.recv_multipart()[0])))
 
-    every_rank = [msgspec.msgpack.decode(payload["agent_metadata_bytes"]) for payload in payloads]
-    first = every_rank[0]
-    backend = first["attn_backend_name"]
-    dtypes = first.get(_DTYPES_FIELD) or _dtypes_behind(payloads[0]["compatibility_hash"], backend, worker)
+    agents = [SimpleNamespace(**msgspec.msgpack.decode(payload.agent_metadata_bytes)) for payload in payloads]
+    agent, payload = agents[0], payloads[0]
+    backend = agent.attn_backend_name
+    dtypes = vars(agent).get(_DTYPES_FIELD) or _dtypes_behind(payload.compatibility_hash, backend, worker)
     peer = Peer(
         address=f"{call.host}:{call.port}",
         backend=backend,
-        block_size=first["block_size"],
-        blocks_per_id=first["physical_blocks_per_logical_kv_block"],
+        block_size=agent.block_size,
+        blocks_per_id=agent.physical_blocks_per_logical_kv_block,
         dtypes=(dtypes[0], dtypes[1]) if dtypes else None,
     )
-    for fields in every_rank:
-        for name, (dtype, layout, *_) in fields.get(_LAYERS_FIELD, {}).items():
+    for agent in agents:
+        for name, (dtype, layout, *_) in vars(agent).get(_LAYERS_FIELD, {}).items():
             if peer.announced.setdefault(name, (dtype, layout)) != (dtype, layout):
                 raise peer.refusal(f"its ranks differ in how they hold {name}")
     return peer
@@ -100,19 +99,19 @@ def _dtypes_behind(peer_hash: str, backend: str, worker: Any) -> tuple[str, str]
 
     A GPU peer needs vLLM's check of that hash turned off, and nothing else tells fp16 from bf16.
     """
-    config = worker.vllm_config
+    vllm_config, hash_of = worker.vllm_config, _internals.nixl_metadata.compute_nixl_compatibility_hash
     # A CPU build's version has a suffix, such as `+cpu`, that the GPU build on PyPI lacks.
     versions = {vllm.__version__, vllm.__version__.partition("+")[0]}
     guesses = itertools.product(versions, (False, True), _MODEL_DTYPES, _KV_CACHE_DTYPES)
     for version, uniform, model_dtype, kv_cache_dtype in guesses:
         guess = _With(
-            config,
-            model_config=_With(config.model_config, dtype=model_dtype),
-            cache_config=_With(config.cache_config, cache_dtype=kv_cache_dtype),
-            scheduler_config=_With(config.scheduler_config, disable_hybrid_kv_cache_manager=uniform),
+            vllm_config,
+            model_config=_With(vllm_config.model_config, dtype=model_dtype),
+            cache_config=_With(vllm_config.cache_config, cache_dtype=kv_cache_dtype),
+            scheduler_config=_With(vllm_config.scheduler_config, disable_hybrid_kv_cache_manager=uniform),
         )
         with mock.patch.object(vllm, "__version__", version):  # the hash takes it from nowhere else
-            if metadata.compute_nixl_compatibility_hash(guess, backend, worker._TRANSFER_MODE) == peer_hash:
+            if hash_of(guess, backend, worker._TRANSFER_MODE) == peer_hash:
                 return model_dtype, kv_cache_dtype
     return None
 
@@ -121,7 +120,8 @@ class _With:
     """An object as it would be with other values for some attributes."""
 
     def __init__(self, original: object, **attributes: object) -> None:
-        vars(self).update(attributes, _original=original)
+        self._original = original
+        vars(self).update(attributes)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

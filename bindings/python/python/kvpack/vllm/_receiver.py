@@ -7,7 +7,8 @@ from typing import Any
 
 import kvpack
 
-from ._layers import LAYOUTS, Layer, log_layout_once, logger
+from ._internals import logger
+from ._layers import LAYOUTS, Layer, log_layout_once
 from ._peers import Peer, Refusal
 
 _Stock = Callable[..., Any]
