@@ -62,7 +62,7 @@ def log_layout_once(layout: str) -> None:
 def find_layout(isa: str, model_dtype: Any, kv_cache_dtype: str, block_size: int, dim: int) -> str | None:
     """The layout in which kvpack writes the bytes that vLLM does. Warns and gives None if there is none."""
     if isa.startswith("amx"):
-        # The engine is about to use AMX anyway, and kvpack chooses its backend only once.
+        # vLLM uses AMX but leaves asking Linux to its libraries, and kvpack chooses its backend only once.
         kvpack.enable_backend("amx")
     try:
         plain, expected = _block_by_vllm(isa, model_dtype, kv_cache_dtype, block_size, dim)
