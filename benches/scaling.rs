@@ -16,13 +16,14 @@ type Work = Box<dyn FnMut()>;
 
 fn scaling(criterion: &mut Criterion) {
     type Setup = fn(usize) -> Work;
-    let inputs: [(&str, usize, Setup); 7] = [
+    let inputs: [(&str, usize, Setup); 8] = [
         ("unpaged-amx-tokens", 1_312, |tokens| unpaged(tokens, Layout::Amx)),
         ("unpaged-vec-tokens", 1_312, |tokens| unpaged(tokens, Layout::Vec)),
         ("padded-ids", 1_000, padded_ids),
         ("ids-32768-apart", 300, distant_ids),
-        ("layers", 80, |count| layers(count, false)),
-        ("layers-inside-blocks", 80, |count| layers(count, true)),
+        ("layers", 80, |count| layers(count, 8, [4; 2])),
+        ("layers-inside-blocks", 80, |count| layers(count, 4, [4 * count; 2])),
+        ("layers-of-two-strides", 80, |count| layers(count, 4, [4 * count, 8 * count])),
         ("blocks-of-unlike-views", 2_000, unlike_views),
     ];
     for (name, smallest, setup) in inputs {
@@ -76,14 +77,13 @@ fn distant_ids(count: usize) -> Work {
     Box::new(move || plan.run_in_place(&mut cache, &ids).unwrap())
 }
 
-/// `[layers, 2 blocks]` or `[2 blocks, layers]`, in one job.
-fn layers(count: usize, inside_blocks: bool) -> Work {
-    let (layer, block) = if inside_blocks { (4, 4 * count) } else { (8, 4) };
-    let (plan, mut cache) = (strided(2, block), PLAIN.repeat(2 * count));
+/// Layers of two blocks, `apart` bytes from each other, which take turns at two block strides. All are one job.
+fn layers(count: usize, apart: usize, strides: [usize; 2]) -> Work {
+    let (plans, mut cache) = (strides.map(|block| strided(2, block)), PLAIN.repeat(3 * count));
     let run =
-        move |cache: &mut [u8]| run_views(cache, (0..count).map(|index| (&plan, index * layer)), &[0, 1]);
+        move |cache: &mut [u8]| run_views(cache, (0..count).map(|at| (&plans[at % 2], at * apart)), &[0, 1]);
     run(&mut cache);
-    assert!(cache == PACKED.repeat(2 * count));
+    assert_eq!(cache.chunks(4).filter(|tile| *tile == PACKED).count(), 2 * count);
     Box::new(move || run(&mut cache))
 }
 

@@ -1,4 +1,4 @@
-//! The store policy, and every number that was chosen by measuring. None of them changes the bytes.
+//! The store policy, and the numbers that tune how memory is moved. None of them changes the bytes.
 
 /// Whether out-of-place writes go through the CPU's caches. The bytes are the same either way.
 ///
@@ -57,9 +57,14 @@ pub const TASK_HEADS: usize = FETCH_RUNS / 2;
 
 /// A thread keeps this much scratch between runs: enough to regroup a block of any common model.
 pub const KEPT_SCRATCH_BYTES: usize = 2 << 20;
-/// A fused tile is packed in place in chunks of about this size, so that what a chunk overwrites is still in the
-/// first-level cache from being read.
-pub const SLIDE_BYTES: usize = 16 << 10;
+/// A larger tile outgrows the second-level cache, and gains little from a schedule.
+pub const SCHEDULED_TILE_BYTES: usize = 512 << 10;
+/// The tokens in a cell of whole rows. Fewer save less of the tile to scratch, but take more calls.
+pub const CELL_TOKENS: usize = 8;
+/// Enough for a model whose layers differ, packed and unpacked.
+pub const KEPT_SCHEDULES: usize = 16;
+/// Fewer tokens than this are written an element at a time sooner than their patches are read back.
+pub const WIDEN_FROM_TOKENS: usize = 8;
 /// A transpose reads many rows, and comes back to each line several times. Rows further apart than this share
 /// too few sets of the first-level cache for their lines to still be there, so they are gathered first.
 pub const MAX_TRANSPOSED_STRIDE: usize = 1024;
@@ -76,14 +81,24 @@ pub const FETCH_RUNS: usize = 16;
 /// more lines in flight than prefetch instructions alone can: a fifth faster than one strand on Zen 3. An odd count
 /// keeps the strands out of each other's cache sets.
 pub const FETCH_STRANDS: usize = 3;
-/// How often a line is asked for on a CPU that drops prefetches while memory is busy. On Zen 4 three times is 35 to
-/// 50% faster in place than once, at a tenth of the speed on hot data.
-pub const FETCH_TRIES: usize = 3;
+/// How often an AMD CPU is asked for each line. They seem to drop prefetches while memory is busy: three times is a
+/// tenth faster than once on Zen 3, and a third or more on Zen 4. It costs hot data a tenth, and gains Intel's nothing.
+#[cfg(target_arch = "x86_64")]
+pub const AMD_FETCH_TRIES: usize = 3;
+/// Asking again stops at this many turns a beat, and sooner for a task that fetches its destination too: that belongs
+/// to a small job, whose memory may well be in the caches already.
+pub const FETCH_TURNS: usize = 3;
+pub const FETCH_TURNS_WITH_DESTINATION: usize = 2;
 /// The bytes that are streamed out at a time: few enough to leave write-combining buffers free.
 pub const DRAIN_BYTES: usize = 256;
-/// Kernels report their work in amounts of this size. More often costs instructions, and less often sends the
-/// traffic in bursts that stall.
-pub const REPORT_BYTES: usize = 1024;
+/// The beats from one turn of draining to the next. More often costs instructions, and less often sends the stores
+/// in bursts that stall.
+pub const DRAIN_BEATS: usize = 4;
+/// The work in a beat: bytes that are copied, bytes that are shuffled, and elements that are cast or moved singly.
+/// The more alike these are in time, the more evenly memory is asked for.
+pub const BEAT_COPIED: usize = 512;
+pub const BEAT_SHUFFLED: usize = 256;
+pub const BEAT_ELEMENTS: usize = 128;
 
 // Choosing a backend.
 

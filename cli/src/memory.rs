@@ -17,22 +17,22 @@ pub struct Allocator;
 // SAFETY: every call goes to `System` unchanged, and nothing unwinds.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract, which is the system allocator's too.
         granted(unsafe { System.alloc(layout) }, layout.size())
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract, which is the system allocator's too.
         granted(unsafe { System.alloc_zeroed(layout) }, layout.size())
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract, which is the system allocator's too.
         granted(unsafe { System.realloc(memory, layout, bytes) }, bytes)
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract, which is the system allocator's too.
         unsafe { System.dealloc(memory, layout) }
     }
 }

@@ -4,8 +4,8 @@
 // load and store, so every bit pattern survives. The lanes are shuffled by the generator's networks,
 // which read or write the packed side directly where that is dense already.
 //
-// Strides are in bytes. Source and destination never overlap and need no alignment. Every kernel must
-// run between kvpack_amx_enter and kvpack_amx_leave.
+// Strides are in bytes. Source and destination need no alignment, and never overlap unless a copy is
+// onto itself. Every kernel must run between kvpack_amx_enter and kvpack_amx_leave.
 #include <immintrin.h>
 
 #include "tiles.h"

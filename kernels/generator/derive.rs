@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use super::{Isa, Pattern, Spec};
+use super::{Axis, Isa, Pattern, Spec};
 
 /// The index bits that select a byte within a 16-byte lane.
 const LANE_BITS: usize = 4;
@@ -46,8 +46,8 @@ pub struct Network {
     /// How many of them are consecutive in the source.
     pub consecutive: usize,
     pub rounds: Vec<Round>,
-    /// The bits that select a byte among those that are stored one after the other.
-    pub together: Vec<Bit>,
+    /// The bits that select a byte in a stored line, if it can stream.
+    pub line: Vec<Bit>,
 }
 
 pub fn network(spec: Spec, isa: &Isa) -> Network {
@@ -75,16 +75,25 @@ pub fn network(spec: Spec, isa: &Isa) -> Network {
     let consecutive = loaded.iter().zip(&source).take_while(|(a, b)| a == b).count();
     let rounds = [zips(source_low, stored_low), picks(loaded_high, stored_high)].concat();
 
-    let together =
+    let line =
         if spec.stream(isa).is_some() { address_bits(spec, spec.sides()[1], LINE_BITS) } else { stored };
-    let used = [&loaded[..], &together].concat();
+    let used = [&loaded[..], &line].concat();
     let count =
         |axis: fn(usize) -> Bit| (0..8).filter(|&n| used.contains(&axis(n))).max().map_or(0, |n| n + 1);
-    let (mut token_bits, channel_bits) = (count(Bit::Token), count(Bit::Channel));
+    let panel_channels = spec.pattern.width.filter(|_| spec.pattern.columns == Axis::Channels).unwrap_or(1);
+    let (mut token_bits, mut channel_bits) =
+        (count(Bit::Token), count(Bit::Channel).max(panel_channels.ilog2() as usize));
     while token_bits < 4 && spec.size << (token_bits + channel_bits) < MIN_VECTORS << vector_bits {
         token_bits += 1;
     }
-    Network { token_bits, channel_bits, loaded, consecutive, rounds, together }
+    // Sixteen channels divide every head size that engines use, and narrower vectors take the others.
+    while isa.lanes > 1
+        && channel_bits < 4
+        && spec.size << (token_bits + channel_bits) < (2 * MIN_VECTORS) << vector_bits
+    {
+        channel_bits += 1;
+    }
+    Network { token_bits, channel_bits, loaded, consecutive, rounds, line }
 }
 
 /// The lowest `count` bits of an address in `pattern`.

@@ -6,23 +6,17 @@ use super::{Isa, Store};
 /// One pointer reaches this many rows, with the stride and its triple in two more registers.
 const ANCHOR_SPACING: usize = 4;
 
-/// A `Patch` for each program, and `SHUFFLES`, which lists them. The includer supplies `shuffle`.
-pub fn rust_module(isa: &Isa, programs: &[Program]) -> String {
-    let patches: String = programs.iter().map(|program| patch(isa, program)).collect();
-    let streaming = |program: &Program| match program.spec.stream(isa) {
-        Some(_) => format!(", Some(shuffle::<{}, true>)", program.spec.name()),
-        None => ", None".to_owned(),
-    };
-    let entries: String = programs
-        .iter()
-        .map(|program| {
-            format!(
-                "    Shuffle::of::<{0}>(shuffle::<{0}, false>{1}),\n",
-                program.spec.name(),
-                streaming(program)
-            )
-        })
-        .collect();
+/// A `Patch` for each program and its variant that streams, and `SHUFFLES`, which lists them. The includer supplies
+/// `shuffle`.
+pub fn rust_module(isa: &Isa, programs: &[(Program, Option<Program>)]) -> String {
+    let (mut patches, mut entries) = (String::new(), String::new());
+    for (cached, streaming) in programs {
+        let name = cached.spec.name();
+        let stream =
+            streaming.as_ref().map_or("None".to_owned(), |_| format!("Some(shuffle::<{name}, true>)"));
+        patches += &patch(isa, cached, streaming.as_ref());
+        entries += &format!("    Shuffle::of::<{name}>(shuffle::<{name}, false>, {stream}),\n");
+    }
     format!("{patches}pub const SHUFFLES: &[Shuffle] = &[\n{entries}];\n")
 }
 
@@ -30,19 +24,26 @@ pub fn rust_module(isa: &Isa, programs: &[Program]) -> String {
 pub fn c_function(isa: &Isa, program: &Program) -> String {
     let at =
         |grid: &str, &(strides, bytes): &Address| format!("{grid} + {strides} * {grid}_stride + {bytes}");
-    let lines = statements(isa, &program.steps, "__m512i", at, None);
+    let lines = statements(isa, &program.steps, "__m512i", at, isa.store);
     let body: String = lines.map(|line| format!("    {line};\n")).collect();
     let parameters = "const char *from, size_t from_stride, char *to, size_t to_stride";
     format!("INLINE void {}({parameters}) {{\n{body}}}\n\n", program.spec.name())
 }
 
-fn patch(isa: &Isa, program: &Program) -> String {
+fn patch(isa: &Isa, program: &Program, streaming: Option<&Program>) -> String {
     let Program { spec, tokens, channels, steps } = program;
     let at = |grid: &str, &(strides, bytes): &Address| {
         format!("{grid}{}.at({}, {bytes})", strides / ANCHOR_SPACING, strides % ANCHOR_SPACING)
     };
-    let lines = anchors(steps).chain(statements(isa, steps, "let", at, spec.stream(isa)));
-    let body: String = lines.map(|line| format!("            {line};\n")).collect();
+    let lines = |steps, store, indent: usize| -> String {
+        statements(isa, steps, "let", at, store).map(|line| format!("{:indent$}{line};\n", "")).collect()
+    };
+    let mut body: String = anchors(steps).map(|line| format!("            {line};\n")).collect();
+    if let Some((streaming, stream)) = streaming.zip(isa.stream) {
+        let lines = lines(&streaming.steps, stream, 16);
+        body += &format!("            if STREAM {{\n{lines}                return;\n            }}\n");
+    }
+    body += &lines(steps, isa.store, 12);
     format!(
         "pub struct {name};
 
@@ -95,7 +96,7 @@ fn statements(
     steps: &[Step],
     declare: &str,
     at: impl Fn(&str, &Address) -> String,
-    stream: Option<Store>,
+    store: Store,
 ) -> impl Iterator<Item = String> {
     let vector = |index: &usize| format!("v{index}");
     steps.iter().enumerate().map(move |(index, step)| {
@@ -105,12 +106,7 @@ fn statements(
             }
             Step::Zip { bytes, high, a, b } => (isa.zip)(*bytes, *high, &vector(a), &vector(b)),
             Step::Pick { lanes, a, b } => (isa.pick)(lanes, &vector(a), &vector(b)),
-            Step::Store(address, input) => {
-                let (address, vector) = (at("to", address), vector(input));
-                let store = (isa.store)(&address, &vector);
-                let Some(stream) = stream else { return store };
-                return format!("if STREAM {{ {} }} else {{ {store} }}", stream(&address, &vector));
-            }
+            Step::Store(address, input) => return store(&at("to", address), &vector(input)),
         };
         format!("{declare} v{index} = {value}")
     })

@@ -67,8 +67,8 @@ impl Spec {
         (strides, elements * self.size)
     }
 
-    fn checked(self, network: &Network, isa: &Isa) -> Program {
-        let program = program::unroll(self, network);
+    fn checked(self, network: &Network, isa: &Isa, streams: bool) -> Program {
+        let program = program::unroll(self, network, streams);
         assert!(check::is_correct(&program, isa.lanes), "wrong {} network for {self:?}", isa.name);
         program
     }
@@ -76,7 +76,10 @@ impl Spec {
 
 /// The Rust source of an instruction set's patches, and of the table that lists them.
 pub fn rust(isa: &Isa) -> String {
-    let programs = Spec::all().into_iter().map(|spec| spec.checked(&derive::network(spec, isa), isa));
+    let programs = Spec::all().into_iter().map(|spec| {
+        let network = derive::network(spec, isa);
+        (spec.checked(&network, isa, false), spec.stream(isa).map(|_| spec.checked(&network, isa, true)))
+    });
     emit::rust_module(isa, &Vec::from_iter(programs))
 }
 
@@ -84,5 +87,5 @@ pub fn rust(isa: &Isa) -> String {
 pub fn amx_header() -> String {
     let specs = Spec::all().into_iter().filter(|spec| spec.size == 2);
     let network = |spec| Network { token_bits: 5, channel_bits: 5, ..derive::network(spec, &isa::AMX) };
-    specs.map(|spec| emit::c_function(&isa::AMX, &spec.checked(&network(spec), &isa::AMX))).collect()
+    specs.map(|spec| emit::c_function(&isa::AMX, &spec.checked(&network(spec), &isa::AMX, false))).collect()
 }

@@ -21,7 +21,8 @@ pub struct Program {
     pub steps: Vec<Step>,
 }
 
-pub fn unroll(spec: Spec, network: &Network) -> Program {
+/// Streaming stores must fill each line in turn. Without that, fewer vectors are live at once.
+pub fn unroll(spec: Spec, network: &Network, streams: bool) -> Program {
     let [source, destination] = spec.sides();
     let address = |pattern, set: &[Bit]| {
         let index = |axis: fn(usize) -> Bit| (0..8).filter(|&n| set.contains(&axis(n))).map(|n| 1 << n).sum();
@@ -33,7 +34,7 @@ pub fn unroll(spec: Spec, network: &Network) -> Program {
     let patch = (0..network.channel_bits).map(Bit::Channel).chain((0..network.token_bits).map(Bit::Token));
     let (shuffled, untouched): (Vec<_>, Vec<_>) =
         patch.filter(|bit| !network.loaded.contains(bit)).partition(|bit| {
-            network.together.contains(bit) || network.rounds.iter().any(|round| round.enters == *bit)
+            (streams && network.line.contains(bit)) || network.rounds.iter().any(|round| round.enters == *bit)
         });
 
     let mut steps = Vec::new();

@@ -18,7 +18,7 @@ pub fn kernels() -> Result<&'static Kernels, &'static str> {
 #[target_feature(enable = "neon")]
 unsafe fn shuffle<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
     // SAFETY: the patches need only NEON, and the caller vouches for the area.
-    unsafe { patches::<portable::Bytes, P, STREAM>(area, traffic) }
+    unsafe { patches::<P, STREAM>(area, traffic) }
 }
 
 include!(concat!(env!("OUT_DIR"), "/neon.rs"));

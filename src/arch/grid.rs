@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::LINE;
+use super::hint::opaque_address;
 use crate::pattern::Pattern;
 
 /// Memory in some [`Pattern`], with the stride in bytes.
@@ -13,7 +14,6 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// The arithmetic wraps, so a stride may be negative.
     #[inline(always)]
     pub fn at(self, strides: usize, bytes: usize) -> *mut u8 {
         self.start.wrapping_add(strides.wrapping_mul(self.stride)).wrapping_add(bytes)
@@ -32,17 +32,10 @@ impl Grid {
         Self { start: self.at(row, 0), ..self }
     }
 
-    /// Like [`skip`](Self::skip), but hidden from the optimiser, which would otherwise work out the offset of
-    /// every row of a patch ahead of the loop, and reload each one from the stack.
-    #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+    /// Like [`skip`](Self::skip), but hidden from the optimiser.
     #[inline(always)]
     pub fn anchor(self, row: usize) -> Self {
-        let mut address = self.at(row, 0).expose_provenance();
-        // SAFETY: the assembly is empty.
-        unsafe {
-            std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags))
-        };
-        Self { start: std::ptr::with_exposed_provenance_mut(address), ..self }
+        Self { start: opaque_address(self.at(row, 0)), ..self }
     }
 
     /// Whether its start and stride are whole cache lines, as streaming stores need.
@@ -51,10 +44,10 @@ impl Grid {
     }
 }
 
-/// Rows to copy or cast, in order.
+/// Rows to copy or cast.
 ///
-/// They are *valid* if each can be read at `from` and written at `to`, aligned for its elements, and lands on no row
-/// that is still to be read, unless that is exactly itself.
+/// They are *valid* if each can be read at `from` and written at `to`, aligned for its elements, and lands on no
+/// source row but exactly its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
     pub from: Grid,
@@ -64,17 +57,6 @@ pub struct Rows {
     pub bytes: usize,
     /// What a quantising cast multiplies by.
     pub factor: f32,
-}
-
-impl Rows {
-    /// The same rows, last first.
-    pub fn reversed(self) -> Self {
-        let reverse = |grid: Grid| Grid {
-            start: grid.at(self.count.wrapping_sub(1), 0),
-            stride: grid.stride.wrapping_neg(),
-        };
-        Self { from: reverse(self.from), to: reverse(self.to), ..self }
-    }
 }
 
 /// Some tokens of a packed tile's keys or values, and their rows.
@@ -114,9 +96,12 @@ impl Runs {
         Self { start, len, count: 1, stride: 0 }
     }
 
-    /// Joins runs that have no gaps between them.
-    pub fn new(grid: Grid, len: usize, count: usize) -> Self {
-        let Grid { start, stride } = grid;
-        if stride == len { Self::single(start, len * count) } else { Self { start, len, count, stride } }
+    pub fn new(Grid { start, stride }: Grid, len: usize, count: usize) -> Self {
+        Self { start, len, count, stride }
+    }
+
+    /// As one run, if there are no gaps between them.
+    pub fn joined(self) -> Self {
+        if self.stride == self.len { Self::single(self.start, self.len * self.count) } else { self }
     }
 }

@@ -1,4 +1,4 @@
-//! Prefetch instructions, and how far the CPU heeds them.
+//! Hints to the CPU and to the compiler.
 
 /// Asks for a line to be brought into the second-level cache, which leaves the first to the current tile.
 #[inline(always)]
@@ -23,10 +23,8 @@ pub fn prefetch_near(address: *const u8) {
     let _ = address;
 }
 
-/// Whether the CPU ignores many prefetches while memory is busy, and does so less when they are repeated.
-///
-/// Zen 4 does. AMD's later cores, which also have AVX-512, are taken to do the same.
-pub fn drops_prefetches() -> bool {
+/// How often this CPU is asked for each line.
+pub fn prefetch_tries() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
         use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -36,8 +34,28 @@ pub fn drops_prefetches() -> bool {
         if VENDOR.load(Relaxed) == 0 {
             VENDOR.store(std::arch::x86_64::__cpuid(0).ebx, Relaxed);
         }
-        VENDOR.load(Relaxed).to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx512f")
+        if VENDOR.load(Relaxed).to_le_bytes() == *b"Auth" {
+            return crate::tuning::AMD_FETCH_TRIES;
+        }
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    1
+}
+
+/// The same number, hidden from the optimiser. That would otherwise work out every multiple of a stride ahead of a
+/// loop, or unroll one that runs once, and reload it all from the stack.
+#[inline(always)]
+#[allow(unused_mut)]
+pub fn opaque(mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: the assembly is empty.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}
+
+/// The same address, likewise.
+#[inline(always)]
+pub fn opaque_address(address: *mut u8) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(opaque(address.expose_provenance()))
 }

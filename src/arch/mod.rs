@@ -15,6 +15,7 @@ pub mod x86_64;
 
 pub use grid::{Area, Grid, Rows, Runs};
 pub use setup::{Setup, SetupGuard};
+use traffic::Pulse;
 pub use traffic::Traffic;
 
 use crate::format::DType;
@@ -27,6 +28,8 @@ pub const LINE: usize = 64;
 pub type RowsKernel = unsafe fn(&Rows, &mut Traffic);
 /// The caller ensures that it can run, and that the area is valid and consists of whole patches.
 pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
+/// Streams out up to so many of the traffic's bursts. The caller ensures that the CPU has its features.
+pub type Sender = unsafe fn(&mut Traffic, usize);
 
 /// A backend's kernels. A reference to them is handed out only once the CPU is known to have their features.
 #[derive(Debug)]
@@ -46,8 +49,7 @@ pub struct Kernels {
 pub struct Streaming {
     /// For destination rows that are whole cache lines.
     pub copy: RowsKernel,
-    /// Streams out all that the traffic still holds. The caller ensures that it can run.
-    pub drain: unsafe fn(&mut Traffic),
+    pub sender: Sender,
 }
 
 /// What a shuffle does: move elements of `size` bytes between rows and a pattern.
@@ -67,4 +69,10 @@ pub struct Shuffle {
     pub run: ShuffleKernel,
     /// The same with streaming stores, for a destination whose start and stride are whole cache lines.
     pub stream: Option<ShuffleKernel>,
+}
+
+impl PartialEq for Shuffle {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }

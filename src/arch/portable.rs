@@ -10,7 +10,7 @@ use super::{Kernels, Rows, Traffic};
 
 pub const KERNELS: Kernels = Kernels {
     shuffles: &[],
-    edge: generic::edges::shuffle::<Bytes>,
+    edge: generic::edges::shuffle,
     copy,
     cast: cast_table!(cast),
     streaming: None,
@@ -18,7 +18,7 @@ pub const KERNELS: Kernels = Kernels {
 };
 
 /// Whatever the compiler moves 32 bytes with. Every CPU has it.
-pub type Bytes = [u8; 32];
+type Bytes = [u8; 32];
 
 impl Vector for Bytes {
     const BYTES: usize = 32;
@@ -43,6 +43,6 @@ unsafe fn copy(rows: &Rows, traffic: &mut Traffic) {
 /// `rows` must be valid.
 #[multiversion(targets("x86_64+avx2", "x86_64+sse4.1", "x86+sse2"))]
 unsafe fn cast<From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
-    // SAFETY: the rows are valid, and every CPU has `Bytes` and `u32`.
-    unsafe { generic::cast::cast::<Bytes, u32, From, To>(rows, traffic) }
+    // SAFETY: the rows are valid, and every CPU has `u32`.
+    unsafe { generic::cast::cast::<u32, From, To>(rows, traffic) }
 }

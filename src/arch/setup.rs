@@ -8,7 +8,7 @@ pub struct Saved([u8; 64]);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// Kernels that are given fewer rows than this do without it, which keeps one token cheap.
+    /// A few tokens of a tile, fewer than this, do without it, which keeps one token cheap.
     pub from_rows: usize,
     pub enter: unsafe extern "C" fn(*mut Saved),
     pub leave: unsafe extern "C" fn(*const Saved),

@@ -1,29 +1,12 @@
 //! Tiles that are written over their own source, or over their block's.
 
-use super::route::Stage;
-use super::side::Side;
-use super::steps::{rows, zero_tail};
-use super::{Block, Mover, Tile, reference};
+use super::steps::zero_tail;
+use super::{Block, Mover, Store, Tile, reference};
 use crate::arch::Grid;
 use crate::format::Format;
 use crate::format::Half::{self, Keys, Values};
-use crate::pattern::{Axis, Pattern};
-use crate::tuning::SLIDE_BYTES;
 
-/// The way that a route's tiles are written over themselves.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Rewrite {
-    /// The formats are the same, so only a tail is zeroed.
-    Tail([Turn; 2]),
-    /// Any two formats.
-    Stage([Turn; 2]),
-    /// Fused rows whose values stay rows, in chunks of so many tokens.
-    SlideValues(usize),
-    /// Fused rows to keys in panels, likewise.
-    SlideKeys(usize),
-}
-
-/// When a half can be written.
+/// When the general way can write a half.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Turn {
     /// Its rows stay where they are, so as each is read.
@@ -33,30 +16,13 @@ pub(super) enum Turn {
     AfterBoth,
 }
 
-impl Rewrite {
-    pub fn choose(from: &Format, to: &Format, source: &[Side; 2], destination: &[Side; 2]) -> Self {
-        let turns = Half::BOTH.map(|half| {
-            let place = |format: &Format| (format.strides(half).offset, format.tile_span(half));
-            match place(from) == place(to) {
-                true if source[half].is_rows() && destination[half].is_rows() => Turn::RowByRow,
-                true => Turn::AfterItself,
-                false => Turn::AfterBoth,
-            }
-        });
-        let [keys, values] = destination;
-        let tokens = (SLIDE_BYTES / (keys.row_bytes() + values.row_bytes())).max(1);
-        match keys.arrangement.pattern {
-            _ if from == to => Self::Tail(turns),
-            _ if !from.is_fused() || !to.is_fused() || from.is_packed() || !to.is_packed() => {
-                Self::Stage(turns)
-            }
-            // Keys that slide must end on a panel, or a chunk would write beyond its own bytes.
-            Pattern { columns: Axis::Tokens, width: Some(width), .. } => {
-                Self::SlideKeys(tokens.next_multiple_of(width.max(keys.patch_tokens())))
-            }
-            // A value moves by a multiple of the key's length, and must not land on some of itself.
-            _ if values.is_rows() && keys.channels >= values.channels => Self::SlideValues(tokens),
-            _ => Self::Stage(turns),
+impl Turn {
+    pub fn choose(from: &Format, to: &Format, half: Half, stays_rows: bool) -> Self {
+        let place = |format: &Format| (format.strides(half).offset, format.tile_span(half));
+        match place(from) == place(to) {
+            true if stays_rows => Self::RowByRow,
+            true => Self::AfterItself,
+            false => Self::AfterBoth,
         }
     }
 }
@@ -66,21 +32,34 @@ impl Mover<'_> {
     ///
     /// The tile must be valid and prepared, and have the same bytes in both formats.
     pub(super) unsafe fn rewrite(&mut self, tile: &Tile) {
-        // SAFETY: `choose` gave the route a way that suits its formats.
+        let route = tile.route;
+        // SAFETY: the tile has all of a block's tokens if it has a schedule, since only plain rows are cut up in
+        // place. Its tail is zeroed while it is rows.
         unsafe {
-            match tile.route.rewrite {
-                Rewrite::Tail(_) if tile.live == tile.tokens.len() => {}
-                Rewrite::Tail(turns) | Rewrite::Stage(turns) => self.stage_and_emit(tile, turns),
-                Rewrite::SlideValues(tokens) => self.slide_values(tile, tokens),
-                Rewrite::SlideKeys(tokens) => self.slide_keys(tile, tokens),
+            match &tile.cut.schedule {
+                Some(schedule) if route.to.is_packed() => {
+                    for half in Half::BOTH.into_iter().filter(|_| tile.live < tile.tokens.len()) {
+                        zero_tail(tile, half, route.source[half].grid(tile.source_start(half, tile.block)));
+                    }
+                    self.follow(schedule, tile, tile.block, Store::Cached);
+                }
+                Some(schedule) => {
+                    self.follow(schedule, tile, tile.block, Store::Cached);
+                    Half::BOTH
+                        .into_iter()
+                        .for_each(|half| zero_tail(tile, half, tile.destination_rows(half)));
+                }
+                None if route.is_identity && tile.live == tile.tokens.len() => {}
+                None => self.stage_and_emit(tile),
             }
         }
     }
 
     /// # Safety
     ///
-    /// As for [`rewrite`](Self::rewrite), and the turns must be the route's.
-    unsafe fn stage_and_emit(&mut self, tile: &Tile, turns: [Turn; 2]) {
+    /// As for [`rewrite`](Self::rewrite).
+    unsafe fn stage_and_emit(&mut self, tile: &Tile) {
+        let turns = tile.route.turns;
         let mut staged = [None; 2];
         for &half in tile.route.halves() {
             // SAFETY: the tile and its stages are valid, and the turns overwrite nothing before it is read.
@@ -104,50 +83,6 @@ impl Mover<'_> {
                 // SAFETY: the whole source has been read.
                 unsafe { self.emit(tile, half, stage, tile.destination_start(half)) };
             }
-        }
-    }
-
-    /// From the last token back, the keys are staged and the values slide to the end.
-    ///
-    /// # Safety
-    ///
-    /// As for [`rewrite`](Self::rewrite), and this must be the route's way.
-    unsafe fn slide_values(&mut self, tile: &Tile, tokens: usize) {
-        let keys = self.claim(tile, Stage::Keys, tile.route.destination[Keys].row_bytes());
-        // SAFETY: a value lands only on its own token's bytes or a later one's, and those have been read.
-        unsafe {
-            for chunk in tile.chunks(tokens).rev() {
-                self.gather(&chunk, Keys, keys.skip(chunk.tokens.start));
-                let from = tile.route.source[Values].grid(tile.source_start(Values, tile.block));
-                let to = chunk.destination_rows(Values);
-                let rows = rows(tile, Values, from.skip(chunk.tokens.start), to, chunk.live);
-                (tile.route.convert)(&rows.reversed(), &mut self.traffic);
-                zero_tail(&chunk, Values, to);
-            }
-            self.emit(tile, Keys, keys, tile.destination_start(Keys));
-        }
-    }
-
-    /// From the first token on, the values are staged and the keys slide to the front.
-    ///
-    /// # Safety
-    ///
-    /// As for [`rewrite`](Self::rewrite), and this must be the route's way.
-    unsafe fn slide_keys(&mut self, tile: &Tile, tokens: usize) {
-        let (start, sides) = (tile.destination_start(Keys), &tile.route.destination);
-        let [keys, values] = Half::BOTH.map(|half| self.claim(tile, half.into(), sides[half].row_bytes()));
-        // SAFETY: a chunk's keys land only on its own bytes or an earlier chunk's, and those have been read.
-        unsafe {
-            for chunk in tile.chunks(tokens) {
-                self.gather(&chunk, Values, values.skip(chunk.tokens.start));
-                let end = start.wrapping_add(chunk.tokens.end * keys.stride);
-                let clear = chunk.ready_rows(Keys).filter(|rows| end <= rows.start);
-                if clear.is_none() {
-                    self.gather(&chunk, Keys, keys);
-                }
-                self.emit(&chunk, Keys, clear.unwrap_or(keys), start);
-            }
-            self.emit(tile, Values, values, tile.destination_start(Values));
         }
     }
 

@@ -2,6 +2,8 @@
 //!
 //! A [`Route`] is all that can be decided once for a plan. A [`Task`] names some tiles to take along a route. A
 //! [`Mover`] runs one thread's tasks, and owns that thread's traffic and scratch meanwhile.
+//!
+//! There is one fast way to move a tile, its `schedule`, and one general way, in `steps`.
 
 mod in_place;
 mod mover;
@@ -9,6 +11,7 @@ mod out_of_place;
 mod prefetch;
 mod reference;
 mod route;
+mod schedule;
 mod scratch;
 mod side;
 mod steps;

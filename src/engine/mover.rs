@@ -4,6 +4,7 @@ use super::route::Stage;
 use super::task::{Store, Task, Tile};
 use super::{Route, Scratch, prefetch, reference};
 use crate::arch::{Grid, Kernels, SetupGuard, Traffic};
+use crate::tuning::{FETCH_TURNS, FETCH_TURNS_WITH_DESTINATION};
 
 /// Its `unsafe` methods for a tile need it to be *prepared*: to have run [`prepare`](Self::prepare) for that tile.
 pub struct Mover<'a> {
@@ -32,7 +33,8 @@ impl<'a> Mover<'a> {
         if self.pending.is_some() {
             self.traffic.fetch.stop();
             prefetch::wanted(&task, |runs| self.traffic.fetch.want(runs));
-            self.traffic.start_fetching();
+            let is_cached = matches!(task, Task::OutOfPlace { store: Store::Cached, .. });
+            self.traffic.start_fetching(if is_cached { FETCH_TURNS_WITH_DESTINATION } else { FETCH_TURNS });
         }
         self.run_pending();
         self.pending = Some(task);
@@ -45,6 +47,9 @@ impl<'a> Mover<'a> {
     }
 
     fn run_pending(&mut self) {
+        // A schedule may copy a whole tile as any number of rows.
+        let rows =
+            |tile: &Tile| if tile.tokens.len() == tile.cut.tokens { usize::MAX } else { tile.tokens.len() };
         // SAFETY: the caller of `push` vouched for the task, and the mover is prepared for all of its tiles.
         unsafe {
             match &self.pending.take() {
@@ -58,11 +63,11 @@ impl<'a> Mover<'a> {
                     }
                 }
                 Some(Task::InPlace { first, heads }) => {
-                    self.prepare(first.route, first.tokens.len(), first.cut.scratch_bytes());
+                    self.prepare(first.route, rows(first), first.cut.scratch_bytes());
                     first.heads(*heads).for_each(|tile| self.rewrite(&tile));
                 }
                 Some(Task::OutOfPlace { first, heads, store }) => {
-                    self.prepare(first.route, first.tokens.len(), first.cut.scratch_bytes());
+                    self.prepare(first.route, rows(first), first.cut.scratch_bytes());
                     first.heads(*heads).for_each(|tile| self.copy(&tile, *store));
                     if *store == Store::Settled {
                         self.settle();
@@ -98,23 +103,14 @@ impl<'a> Mover<'a> {
         debug_assert!(tile.tokens.len() * stride <= stage.len());
         let start = self.scratch.start(stage.end).wrapping_add(stage.start);
         if self.traffic.drain.holds(start, stage.len()) {
-            self.finish_draining();
+            self.traffic.send(usize::MAX);
         }
         Grid { start, stride }
     }
 
-    pub(super) fn finish_draining(&mut self) {
-        if let Some(streaming) = self.active.and_then(|kernels| kernels.streaming)
-            && !self.traffic.drain.is_idle()
-        {
-            // SAFETY: the CPU has the features of a route's kernels, and this one needs no setup.
-            unsafe { (streaming.drain)(&mut self.traffic) };
-        }
-    }
-
     /// Completes every store that has begun.
     fn settle(&mut self) {
-        self.finish_draining();
+        self.traffic.send(usize::MAX);
         self.traffic.fence();
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::side::Side;
 use super::{Store, Task};
-use crate::arch::{Grid, Runs};
+use crate::arch::Runs;
 use crate::format::{Format, Half};
 use crate::tuning::FETCH_FROM_TOKENS;
 
@@ -57,10 +57,11 @@ fn tiles(
 ) {
     let (shape, size) = (format.shape(), format.dtype().size());
     let mut want_heads = |half, runs: Runs| {
+        let runs = runs.joined();
         let spacing = format.strides(half).head * size;
         if runs.len == spacing {
             // The longer a run, the more the hardware prefetcher helps.
-            want(Runs::new(Grid { start: runs.start, stride: runs.stride }, heads * spacing, runs.count));
+            want(Runs { len: heads * spacing, ..runs }.joined());
         } else {
             (0..heads).for_each(|head| want(Runs { start: runs.start.wrapping_add(head * spacing), ..runs }));
         }
@@ -74,10 +75,9 @@ fn tiles(
             let rows = sides[Half::Keys].grid(start(Half::Keys)).skip(tokens.start);
             want_heads(Half::Keys, Runs::new(rows, row, tokens.len()));
         }
-        _ => shape
-            .halves()
-            .iter()
-            .for_each(|&half| want_heads(half, sides[half].runs(start(half), tokens.clone()))),
+        _ => shape.halves().iter().for_each(|&half| {
+            want_heads(half, sides[half].runs(start(half), tokens.clone(), 0..shape.channels(half)))
+        }),
     }
 }
 

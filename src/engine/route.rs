@@ -1,9 +1,11 @@
 //! All that depends only on the plan: its kernels, how its tiles are cut, and the way that each is moved.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::in_place::Rewrite;
+use super::in_place::Turn;
 use super::out_of_place::Outlet;
+use super::schedule::{Geometry, Schedule};
 use super::side::Side;
 use crate::arch::{Kernels, LINE, RowsKernel};
 use crate::format::{Format, Half};
@@ -25,7 +27,9 @@ pub struct Route {
     pub(super) factors: [f32; 2],
     pub(super) source: [Side; 2],
     pub(super) destination: [Side; 2],
-    pub(super) rewrite: Rewrite,
+    /// Whether the formats are the same, so that in place only a tail changes.
+    pub(super) is_identity: bool,
+    pub(super) turns: [Turn; 2],
     pub(super) outlets: [Outlet; 2],
 }
 
@@ -35,12 +39,14 @@ pub struct Cut {
     pub tokens: usize,
     /// Where each [`Stage`] starts, in bytes, and then where the last one ends.
     stages: [usize; 5],
+    /// For a whole tile, if its geometry allows.
+    pub(super) schedule: Option<Arc<Schedule>>,
 }
 
 /// A stretch of the scratch, which holds a chunk's tokens as gapless rows.
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
-    /// In place, the keys before they are emitted. Out of place, their finished image before it is drained.
+    /// In place, the keys that wait to be written. Out of place, their finished image before it is drained.
     Keys,
     Values,
     /// Out of place, either half before it is emitted.
@@ -61,25 +67,33 @@ impl Route {
         let source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
         let destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
         let block_size = to.shape().block_size;
+        let is_long = !to.is_packed() || block_size > WHOLE_TILE_TOKENS;
         // Only rows that stay where they are can be cut up in place.
-        let [in_place, out_of_place] =
-            [from.same_rows(&to), !to.is_packed() || block_size > WHOLE_TILE_TOKENS]
-                .map(|divisible| if divisible { block_size.min(CHUNK_TOKENS) } else { block_size });
+        let [in_place, out_of_place] = [from.same_rows(&to), is_long]
+            .map(|divisible| if divisible { block_size.min(CHUNK_TOKENS) } else { block_size });
         let [keys, values] = destination.map(|side| side.row_bytes());
         let gathered = if to.is_packed() { keys.max(values) } else { 0 };
         let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
+        let schedule = |in_place| Geometry::new(&from, &to, source, destination, in_place).map(Schedule::of);
         Self {
-            in_place: Cut::new(in_place, [keys, values, 0, 0]),
-            out_of_place: Cut::new(out_of_place, [keys, values, gathered, uncast]),
+            in_place: Cut::new(in_place, [keys, values, 0, 0], schedule(true)),
+            out_of_place: Cut::new(
+                out_of_place,
+                [keys, values, gathered, uncast],
+                if out_of_place == block_size { schedule(false) } else { None },
+            ),
             convert: if from.dtype() == to.dtype() {
                 kernels.copy
             } else {
                 (kernels.cast)(from.dtype(), to.dtype())
             },
-            rewrite: Rewrite::choose(&from, &to, &source, &destination),
+            is_identity: from == to,
+            turns: Half::BOTH.map(|half| {
+                Turn::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
+            }),
             outlets: Half::BOTH
-                .map(|half| Outlet::choose(kernels, &from, &to, &source[half], &destination[half])),
+                .map(|half| Outlet::choose(kernels, &from, &to, half, &source[half], &destination[half])),
             from,
             to,
             is_reference,
@@ -126,13 +140,13 @@ impl Route {
 
 impl Cut {
     /// `rows` are the bytes of one token in each stage. A format needs no memory, so its sizes may be vast.
-    fn new(tokens: usize, rows: [usize; 4]) -> Self {
+    fn new(tokens: usize, rows: [usize; 4], schedule: Option<Arc<Schedule>>) -> Self {
         let mut stages = [0usize; 5];
         for (index, row) in rows.into_iter().enumerate() {
             stages[index + 1] =
                 stages[index].saturating_add(tokens.saturating_mul(row).div_ceil(LINE).saturating_mul(LINE));
         }
-        Self { tokens, stages }
+        Self { tokens, stages, schedule }
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -23,6 +23,12 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// What this thread has kept, if that is long enough.
+    pub fn kept(bytes: usize) -> Option<Self> {
+        let scratch = Self { lines: KEPT.try_with(Cell::take).unwrap_or_default(), bytes };
+        (bytes <= scratch.lines.capacity() * LINE).then_some(scratch)
+    }
+
     /// Makes it at least `bytes` long. After an error it is as it was.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.lines.capacity() * LINE {

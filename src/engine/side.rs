@@ -6,7 +6,7 @@ use crate::arch::{Arrangement, Grid, Kernels, Runs, Shuffle};
 use crate::format::{Format, Half};
 use crate::pattern::{Axis, Direction, Pattern};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Side {
     pub arrangement: Arrangement,
     pub channels: usize,
@@ -60,16 +60,25 @@ impl Side {
         Grid { start: tile, stride: self.stride }
     }
 
-    /// Where some tokens lie in a tile, rounded out to whole panels or groups.
-    pub fn runs(&self, tile: *mut u8, tokens: Range<usize>) -> Runs {
+    /// Where some tokens and channels lie in a tile, rounded out to whole panels and groups.
+    pub fn runs(&self, tile: *mut u8, tokens: Range<usize>, channels: Range<usize>) -> Runs {
         let Arrangement { pattern, size, .. } = self.arrangement;
         let (width, group) = (pattern.width.unwrap_or(1), pattern.group);
-        let (step, across) = if pattern.columns == Axis::Tokens { (width, group) } else { (group, width) };
-        let (start, end) = (tokens.start & !(step - 1), tokens.end.next_multiple_of(step));
-        let grid = self.grid(tile).starting_at(pattern, size, start, 0);
-        match pattern.locate(step, 0) {
-            (0, _) => Runs::new(grid, (end - start) * across * size, self.channels / across),
-            _ => Runs::new(grid, step * self.row_bytes(), (end - start) / step),
+        let round = |range: Range<usize>, step: usize| {
+            range.start & !(step - 1)..(range.end + step - 1) & !(step - 1)
+        };
+        let (columns, rows) =
+            if pattern.columns == Axis::Tokens { (tokens, channels) } else { (channels, tokens) };
+        let (columns, rows) = (round(columns, width), round(rows, group));
+        let (token, channel) = if pattern.columns == Axis::Tokens {
+            (columns.start, rows.start)
+        } else {
+            (rows.start, columns.start)
+        };
+        let grid = self.grid(tile).starting_at(pattern, size, token, channel);
+        match pattern.width {
+            Some(_) => Runs::new(grid, rows.len() * width * size, columns.len() >> width.ilog2()),
+            None => Runs::new(grid, columns.len() * group * size, rows.len() >> group.ilog2()),
         }
     }
 }
@@ -111,7 +120,7 @@ mod tests {
         for (format, half) in tiles(64, 32).flat_map(|format| Half::BOTH.map(|half| (format, half))) {
             let side = Side::new(&crate::arch::portable::KERNELS, &format, half, Direction::Pack);
             let (Runs { start, len, count, stride }, size) =
-                (side.runs(std::ptr::null_mut(), 16..48), format.dtype().size());
+                (side.runs(std::ptr::null_mut(), 16..48, 0..32), format.dtype().size());
             let found = (0..count).flat_map(|run| (0..len).step_by(size).map(move |at| run * stride + at));
             let offset = |index: usize| format.offset_in_tile(half, 16 + index / 32, index % 32) * size;
             let mut expected = Vec::from_iter((0..32 * 32).map(offset));

@@ -73,7 +73,7 @@ impl Mover<'_> {
     /// # Safety
     ///
     /// The tile must be prepared, and the area valid and of one of its sides.
-    unsafe fn shuffle(&mut self, tile: &Tile, side: &Side, area: &Area) {
+    pub(super) unsafe fn shuffle(&mut self, tile: &Tile, side: &Side, area: &Area) {
         // SAFETY: each kernel is the side's, and is given some of the area.
         unsafe {
             for edge in self.shuffle_patches(side.shuffle, area) {

@@ -30,7 +30,7 @@ pub enum Store {
 /// Fill `tokens` of one destination tile: `live` of them from the source, and the rest with zeros.
 ///
 /// It is *valid* if its buffers hold the route's formats, its blocks, heads and tokens are within those, and no
-/// other thread uses what it writes or writes what it reads.
+/// other thread uses the patches that it writes or writes what it reads.
 #[derive(Debug)]
 pub struct Tile<'a> {
     pub route: &'a Route,
@@ -79,7 +79,7 @@ impl Tile<'_> {
     }
 
     /// Cuts it into `len` tokens at a time.
-    pub(super) fn chunks(&self, len: usize) -> impl DoubleEndedIterator<Item = Self> {
+    pub(super) fn chunks(&self, len: usize) -> impl Iterator<Item = Self> {
         let count = if len >= self.tokens.len() { 1 } else { self.tokens.len().div_ceil(len) };
         (0..count).map(move |index| {
             let (skipped, start) = (index * len, self.tokens.start + index * len);

@@ -21,7 +21,7 @@ pub(crate) struct Region {
 }
 
 /// How many comparisons an overlap test makes before it gives up: some tens of milliseconds. Views of one array
-/// need a handful at any size. Only strides with next to no common divisor come near it.
+/// need no more for being long. Only strides with next to no common divisor come near it.
 const COMPARISON_LIMIT: usize = 1 << 22;
 
 impl Region {
@@ -76,13 +76,14 @@ impl Region {
         })
     }
 
-    /// A region that holds both. It keeps the outer strides that they share, so that what interleaves with both
+    /// A region that holds both. It keeps what their outer strides have in common, so that what interleaves with both
     /// can still lie outside it.
     pub(crate) fn cover(&self, other: &Self) -> Self {
         let (low, high) = if self.start <= other.start { (self, other) } else { (other, self) };
-        let ((count, stride), (high_count, high_stride)) = (low.outermost(), high.outermost());
-        if stride != 0 && stride == high_stride {
-            let skipped = (high.start - low.start) / stride;
+        let stride = greatest_common_divisor(low.outermost().1, high.outermost().1);
+        if let Some(skipped) = (high.start - low.start).checked_div(stride) {
+            let [count, high_count] =
+                [low, high].map(Self::outermost).map(|(count, own)| (count - 1) * own / stride + 1);
             let folded = Self { start: high.start - skipped * stride, ..high.step(0) };
             let mut cover = low.step(0).cover(&folded);
             if cover.span < stride {
@@ -106,7 +107,7 @@ impl Region {
     fn step(&self, index: usize) -> Self {
         let (count, stride) = self.outermost();
         let (start, span) = (self.start + index * stride, self.span - (count - 1) * stride);
-        Self { start, span, axes: self.axes, depth: self.depth - 1 }
+        Self { start, span, axes: self.axes, depth: self.depth.saturating_sub(1) }
     }
 
     /// Whether two regions whose spans meet share an address; `None` once the comparisons are used up.

@@ -114,11 +114,16 @@ mod tests {
     #[test]
     fn a_search_passes_over_most_layers_however_they_interleave() {
         const LAYERS: usize = 4000;
-        // Layers outermost, inside blocks, and inside tokens.
-        for (layer_stride, block, token) in [(24, 6, 3), (6, 6 * LAYERS, 3), (3, 6 * LAYERS, 3 * LAYERS)] {
+        // Layers outermost, inside blocks, inside tokens, and inside blocks of two strides.
+        for (layer_stride, blocks, token) in [
+            (24, [6; 2], 3),
+            (6, [6 * LAYERS; 2], 3),
+            (3, [6 * LAYERS; 2], 3 * LAYERS),
+            (6, [12 * LAYERS, 18 * LAYERS], 3),
+        ] {
             let mut occupied = Occupied::default();
             for layer in (0..LAYERS).map(|n| n * 1237 % LAYERS) {
-                let new = region(layer * layer_stride, block, token);
+                let new = region(layer * layer_stride, blocks[layer % 2], token);
                 assert_eq!(occupied.find(&new), Ok(None));
                 assert!(occupied.root.as_ref().is_none_or(|root| root.looks(&new) < 40));
                 occupied.insert(new, layer);

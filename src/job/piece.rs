@@ -45,7 +45,7 @@ impl Piece<'_> {
 pub(super) struct Shared<'a> {
     layers: Vec<Layer<'a>>,
     scratch_bytes: usize,
-    /// Threads that cannot allocate scratch of their own take turns with this, so a job that has begun ends.
+    /// For a thread that has kept none. Those that cannot allocate any take turns, so a job that has begun ends.
     spare: Mutex<Scratch>,
 }
 
@@ -59,10 +59,16 @@ impl<'a> Shared<'a> {
     ///
     /// No other call may be given any of these parts.
     pub unsafe fn run(&self, ranges: impl IntoIterator<Item = Range<usize>>) {
-        let (mut own, mut spare) = (Scratch::default(), None);
-        let scratch = match own.reserve(self.scratch_bytes) {
-            Ok(()) => &mut own,
-            Err(_) => &mut **spare.insert(self.spare.lock().unwrap_or_else(PoisonError::into_inner)),
+        let (mut own, mut spare) = (Scratch::kept(self.scratch_bytes), None);
+        if own.is_none() {
+            spare = self.spare.try_lock().ok();
+        }
+        let scratch = if let Some(spare) = &mut spare {
+            spare
+        } else if own.get_or_insert_default().reserve(self.scratch_bytes).is_ok() {
+            own.get_or_insert_default()
+        } else {
+            &mut **spare.insert(self.spare.lock().unwrap_or_else(PoisonError::into_inner))
         };
         // SAFETY: the layers are those of one job, which checked them, and the caller holds the parts.
         unsafe { run(&self.layers, ranges, scratch) }

@@ -11,9 +11,10 @@ use crate::{Tests, named};
 
 pub const TESTS: Tests<fn(Backend)> =
     named![scratch_is_small_and_kept, scratch_does_not_grow_with_the_tokens];
-pub const REFUSAL_TESTS: Tests<fn()> = named![
+pub const JOB_TESTS: Tests<fn()> = named![
     what_cannot_be_allocated_is_refused_before_any_write,
-    pieces_without_memory_share_the_jobs_scratch
+    pieces_without_memory_share_the_jobs_scratch,
+    a_split_job_reuses_the_threads_scratch
 ];
 
 /// One thread's use of the heap.
@@ -197,4 +198,19 @@ fn pieces_without_memory_share_the_jobs_scratch() {
         }
     });
     assert!(layers.iter().all(|layer| *layer == packed));
+}
+
+fn a_split_job_reuses_the_threads_scratch() {
+    let (plan, cache) = regrouping(1024);
+    let mut layers = vec![cache; 4];
+    let peaks = with_heap_limit(usize::MAX, || {
+        [(); 2].map(|()| {
+            USAGE.set(UNUSED);
+            let mut job = Job::new(&[0]);
+            layers.iter_mut().for_each(|layer| job.add_in_place(&plan, layer).unwrap());
+            job.split(4).into_iter().for_each(Piece::run);
+            USAGE.get().peak_bytes >> 19
+        })
+    });
+    assert_eq!(peaks, [1, 0], "in blocks");
 }

@@ -8,8 +8,17 @@ use kvpack_model::{Cache, Case, Form, Placement, Target};
 
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn(Backend)> =
-    named![packing, unpacking, casting, partial_blocks_and_slots, rewritten_slots, regrouping];
+pub const TESTS: Tests<fn(Backend)> = named![
+    packing,
+    unpacking,
+    scheduled_tiles,
+    widened_slots,
+    long_tiles,
+    casting,
+    partial_blocks_and_slots,
+    rewritten_slots,
+    regrouping
+];
 
 /// `(block_size, key_dim, value_dim)`: whole vectors, narrower ones, and rows shorter than any.
 const TILES: [(usize, usize, usize); 4] = [(32, 64, 64), (16, 20, 48), (8, 4, 8), (3, 5, 1)];
@@ -59,6 +68,47 @@ fn packing(backend: Backend) {
 fn unpacking(backend: Backend) {
     for packed in packed_tiles(&[Bits8, Bits16, Bits32]) {
         in_and_out_of_place(backend, first_block(packed, packed.with_layout(Layout::Plain)));
+    }
+}
+
+/// The tiles that engines have most, whole and with a tail.
+fn scheduled_tiles(backend: Backend) {
+    for (block_size, dim) in [(64, 128), (64, 64), (128, 128)] {
+        let plain = Cache::fused(Bf16, Shape::unpaged(block_size, 1, dim));
+        for packed in [Layout::Vec, Layout::Amx].map(|layout| plain.with_layout(layout)) {
+            for case in [first_block(plain, packed), first_block(packed, plain)] {
+                at_both_ends(
+                    backend,
+                    &Case { in_place: true, tokens: Some(block_size - 21), ..case.clone() },
+                );
+                in_and_out_of_place(backend, case);
+            }
+        }
+    }
+}
+
+/// Runs that start or end inside a patch, whose other slots must keep their bytes.
+fn widened_slots(backend: Backend) {
+    for (dtype, layout) in
+        [(Bf16, Layout::Vec), (Bf16, Layout::Amx), (Bits8, Layout::Vec), (Bits8, Layout::AmxFp8)]
+    {
+        let packed = Cache::fused(dtype, Shape::unpaged(64, 1, 32)).with_layout(layout);
+        for slots in [0..63, 1..64, 5..55, 9..27, 23..41, 33..42] {
+            let source = Cache::fused(dtype, Shape::unpaged(slots.clone().count(), 1, 32));
+            at_both_ends(backend, &Case::new(source, packed, Target::Slots(slots.collect())));
+        }
+    }
+}
+
+/// Written in chunks, of which the last is short.
+fn long_tiles(backend: Backend) {
+    for (tokens, layout) in [(288, Layout::Vec), (261, Layout::Vec), (272, Layout::Amx)] {
+        let plain = Cache::fused(Bf16, Shape::unpaged(tokens, 1, 32));
+        let packed = plain.with_layout(layout);
+        with_both_stores(backend, &first_block(plain, packed));
+        with_both_stores(backend, &first_block(packed, plain));
+        let slots = Target::Slots((3..tokens as i64).collect());
+        with_both_stores(backend, &Case::new(plain, packed, slots));
     }
 }
 

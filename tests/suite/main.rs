@@ -41,7 +41,7 @@ const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
     allocations::TESTS,
 ];
 const ONCE: &[Tests<fn()>] = &[
-    allocations::REFUSAL_TESTS,
+    allocations::JOB_TESTS,
     architecture::TESTS,
     casts::ORACLE_TESTS,
     errors::TESTS,

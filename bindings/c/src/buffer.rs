@@ -34,7 +34,7 @@ impl kvpack_buffer {
     /// The memory must stay valid, and be left to kvpack, for `'a`.
     pub(crate) unsafe fn borrow<'a>(&self, name: &str) -> Result<BufferMut<'a>> {
         let (keys, values) = halves(name, (self.data, self.bytes), (self.values, self.values_bytes))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory valid for `'a`, and its length is C's.
         Ok(unsafe { BufferMut::from_raw(keys.cast_mut(), values.map(|values| values.cast_mut())) })
     }
 }
@@ -45,7 +45,7 @@ impl kvpack_const_buffer {
     /// The memory must stay valid and unchanged for `'a`.
     pub(crate) unsafe fn borrow<'a>(&self, name: &str) -> Result<Buffer<'a>> {
         let (keys, values) = halves(name, (self.data, self.bytes), (self.values, self.values_bytes))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory valid for `'a`, and its length is C's.
         Ok(unsafe { Buffer::from_raw(keys, values) })
     }
 }

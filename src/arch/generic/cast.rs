@@ -2,30 +2,30 @@
 
 use std::mem::MaybeUninit;
 
+use super::align_frame;
 use super::element::{BATCH, Narrow, Widen};
 use super::lanes::Lanes;
-use super::{Vector, align_frame};
 use crate::arch::hint::prefetch_near;
-use crate::arch::{Grid, LINE, Rows, Traffic};
-use crate::tuning::CAST_ROWS_AHEAD;
+use crate::arch::{Grid, LINE, Pulse, Rows, Traffic};
+use crate::tuning::{BEAT_ELEMENTS, CAST_ROWS_AHEAD};
 
 /// # Safety
 ///
-/// The CPU must have `V` and `L`, and `rows` must be valid.
+/// The CPU must have `L`, and `rows` must be valid.
 #[inline(always)]
-pub unsafe fn cast<V: Vector, L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+pub unsafe fn cast<L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
     align_frame();
     let (len, batch) = (rows.bytes / From::SIZE, BATCH * L::LANES);
     // SAFETY: the caller vouches for the CPU and the rows, and each way cuts a row into `len` elements.
     unsafe {
         if L::LANES == 1 {
             // The compiler vectorises single lanes better if they are not batched.
-            cast_rows::<V, L, From, To>(rows, 0, len, traffic)
+            cast_rows::<L, From, To>(rows, 0, len, traffic)
         } else if len.is_multiple_of(batch) {
             // These get a loop that has nothing else in it.
-            cast_rows::<V, L, From, To>(rows, len / batch, 0, traffic)
+            cast_rows::<L, From, To>(rows, len / batch, 0, traffic)
         } else {
-            cast_rows::<V, L, From, To>(rows, len / batch, len % batch, traffic)
+            cast_rows::<L, From, To>(rows, len / batch, len % batch, traffic)
         }
     }
 }
@@ -34,15 +34,15 @@ pub unsafe fn cast<V: Vector, L: Lanes, From: Widen, To: Narrow>(rows: &Rows, tr
 ///
 /// As for [`cast`], and a row must be `batches` batches and then `rest` elements.
 #[inline(always)]
-unsafe fn cast_rows<V: Vector, L: Lanes, From: Widen, To: Narrow>(
+unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
     rows: &Rows,
     batches: usize,
     rest: usize,
-    traffic: &mut Traffic,
+    mut traffic: &mut Traffic,
 ) {
     let Rows { from, to, count, bytes, factor } = *rows;
     debug_assert_eq!((batches * BATCH * L::LANES + rest) * From::SIZE, bytes);
-    let stride = from.stride;
+    let (stride, beats) = (from.stride, (bytes / From::SIZE).div_ceil(BEAT_ELEMENTS));
     for row in 0..count {
         let (mut from, mut to) = (from.at(row, 0), to.at(row, 0));
         // SAFETY: the caller vouches for the CPU and for each row, and every access ends within the row.
@@ -69,9 +69,8 @@ unsafe fn cast_rows<V: Vector, L: Lanes, From: Widen, To: Narrow>(
                     factor,
                 );
             }
-            // A cast takes about as long as a copy of its f32 form.
-            traffic.report::<V>(4 * bytes / From::SIZE);
         }
+        traffic.beat(beats);
     }
 }
 

@@ -1,13 +1,13 @@
 //! Moving what no patch covers, a token at a time.
 
-use super::Vector;
-use crate::arch::{Area, Arrangement, Grid, Traffic};
+use crate::arch::{Area, Arrangement, Grid, Pulse, Traffic};
 use crate::pattern::{Axis, Direction};
+use crate::tuning::BEAT_ELEMENTS;
 
 /// # Safety
 ///
-/// The CPU must have `V`, and `area` must be valid.
-pub unsafe fn shuffle<V: Vector>(arrangement: Arrangement, area: &Area, traffic: &mut Traffic) {
+/// `area` must be valid.
+pub unsafe fn shuffle(arrangement: Arrangement, area: &Area, mut traffic: &mut Traffic) {
     let Arrangement { pattern, direction, size } = arrangement;
     // A row falls into stretches, each of which has its units evenly spaced in the packed tile.
     let (elements, stretch) = match pattern.columns {
@@ -34,8 +34,7 @@ pub unsafe fn shuffle<V: Vector>(arrangement: Arrangement, area: &Area, traffic:
             unsafe { kernel(from, to, stretch >> elements.trailing_zeros()) };
             channel += stretch;
         }
-        // SAFETY: the CPU has `V`.
-        unsafe { traffic.report::<V>(area.channels * size) };
+        traffic.beat(area.channels.div_ceil(BEAT_ELEMENTS));
     }
 }
 

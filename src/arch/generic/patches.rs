@@ -1,8 +1,10 @@
 //! Moving tokens between rows and a packed pattern, patch by patch.
 
-use super::{Vector, align_frame};
-use crate::arch::{Area, Arrangement, Grid, Shuffle, ShuffleKernel, Traffic};
+use super::align_frame;
+use crate::arch::hint::opaque_address;
+use crate::arch::{Area, Arrangement, Grid, Pulse, Shuffle, ShuffleKernel, Traffic};
 use crate::pattern::{Direction, Pattern};
+use crate::tuning::BEAT_SHUFFLED;
 
 /// Straight-line code that rearranges `TOKENS` by `CHANNELS` elements of `SIZE` bytes.
 pub trait Patch {
@@ -36,31 +38,53 @@ impl Shuffle {
 
 /// # Safety
 ///
-/// The CPU must have `V`, and `P` must be able to run. `area` must be valid and consist of whole patches. With
+/// `P` must be able to run. `area` must be valid and consist of whole patches. With
 /// `STREAM`, its destination must be aligned.
 #[inline(always)]
-pub unsafe fn patches<V: Vector, P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
+pub unsafe fn patches<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
     align_frame();
+    let bytes = P::TOKENS * P::CHANNELS * P::SIZE;
+    let count = area.tokens.len() / P::TOKENS * (area.channels / P::CHANNELS);
+    // A second copy of the loop for every size would double the time that the crate takes to build.
+    let steady = if P::SIZE == 2 { traffic.steady(count * bytes.div_ceil(BEAT_SHUFFLED)) } else { None };
+    // SAFETY: the caller vouches for the CPU and the area.
+    unsafe {
+        match steady {
+            Some(pulse) => each_patch::<P, STREAM>(area, pulse),
+            None => each_patch::<P, STREAM>(area, traffic),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`patches`].
+#[inline(always)]
+unsafe fn each_patch<P: Patch, const STREAM: bool>(area: &Area, mut pulse: impl Pulse) {
     let Area { packed, rows, tokens: std::ops::Range { start, end }, channels } = *area;
     debug_assert!((start | end).is_multiple_of(P::TOKENS) && channels.is_multiple_of(P::CHANNELS));
     debug_assert!(!STREAM || packed.is_aligned());
-    let (mut token, mut unreported) = (start, 0);
+    let beats = (P::TOKENS * P::CHANNELS * P::SIZE).div_ceil(BEAT_SHUFFLED);
+    // A patch is whole panels or groups wide, so each is as far from the last.
+    let (strides, elements) = P::PATTERN.locate(0, P::CHANNELS);
+    let step = strides * packed.stride + elements * P::SIZE;
+    let mut token = start;
     while token < end {
-        let mut channel = 0;
-        while channel < channels {
-            let rows = rows.starting_at(Pattern::ROWS, P::SIZE, token - start, channel);
-            let packed = packed.starting_at(P::PATTERN, P::SIZE, token, channel);
+        let (mut rows, mut packed) =
+            (rows.skip(token - start), packed.starting_at(P::PATTERN, P::SIZE, token, 0));
+        let last = rows.at(0, channels * P::SIZE);
+        while rows.start < last {
             // SAFETY: the caller vouches for the CPU and the area, and this patch is in it.
             unsafe {
                 match P::DIRECTION {
                     Direction::Pack => P::apply::<STREAM>(rows, packed),
                     Direction::Unpack => P::apply::<STREAM>(packed, rows),
                 }
-                traffic.count::<V>(&mut unreported, P::TOKENS * P::CHANNELS * P::SIZE);
             }
-            channel += P::CHANNELS;
+            (rows.start, packed.start) =
+                (opaque_address(rows.at(0, P::CHANNELS * P::SIZE)), opaque_address(packed.at(0, step)));
+            pulse.beat(beats);
         }
         token += P::TOKENS;
     }
-    traffic.carry(unreported);
 }

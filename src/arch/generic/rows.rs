@@ -1,7 +1,8 @@
 //! Copying rows.
 
 use super::Vector;
-use crate::arch::{Grid, LINE, Rows, Traffic};
+use crate::arch::{Grid, LINE, Pulse, Rows, Traffic};
+use crate::tuning::BEAT_COPIED;
 
 /// # Safety
 ///
@@ -13,8 +14,9 @@ pub unsafe fn copy<V: Vector, const STREAM: bool>(rows: &Rows, traffic: &mut Tra
     unsafe {
         // Rows of a length that the compiler knows need no loop of their own.
         match rows.bytes {
-            128 => copy_rows::<V, STREAM>(rows, 128, traffic),
-            256 => copy_rows::<V, STREAM>(rows, 256, traffic),
+            64 => copy_steadily::<V, STREAM>(rows, 64, traffic),
+            128 => copy_steadily::<V, STREAM>(rows, 128, traffic),
+            256 => copy_steadily::<V, STREAM>(rows, 256, traffic),
             bytes if bytes >= V::BYTES => copy_rows::<V, STREAM>(rows, bytes, traffic),
             bytes => {
                 (0..rows.count).for_each(|row| rows.to.at(row, 0).copy_from(rows.from.at(row, 0), bytes))
@@ -25,32 +27,65 @@ pub unsafe fn copy<V: Vector, const STREAM: bool>(rows: &Rows, traffic: &mut Tra
 
 /// # Safety
 ///
+/// As for [`copy_rows`].
+#[inline(always)]
+unsafe fn copy_steadily<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, traffic: &mut Traffic) {
+    // SAFETY: the caller vouches for the CPU, the rows and their length.
+    unsafe {
+        match traffic.steady(rows.count * bytes / BEAT_COPIED) {
+            Some(pulse) => copy_rows::<V, STREAM>(rows, bytes, pulse),
+            None => copy_rows::<V, STREAM>(rows, bytes, traffic),
+        }
+    }
+}
+
+/// # Safety
+///
 /// As for [`copy`], and `bytes` must be the rows' length and at least one vector.
 #[inline(always)]
-unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, traffic: &mut Traffic) {
-    let Rows { mut from, mut to, count, .. } = *rows;
+unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, mut pulse: impl Pulse) {
+    let Rows { mut from, mut to, mut count, .. } = *rows;
     debug_assert!(bytes == rows.bytes && bytes >= V::BYTES);
-    let mut unreported = 0;
-    for _ in 0..count {
-        let mut at = 0;
-        // SAFETY: the caller vouches for the CPU and for each row, and every access ends at or before `bytes`.
-        unsafe {
-            while at + 4 * V::BYTES <= bytes {
-                for vector in 0..4 {
-                    copy_vector::<V, STREAM>(from, to, at + vector * V::BYTES);
-                }
-                at += 4 * V::BYTES;
+    // A shift, since `bytes` may be known only now.
+    let batch = (BEAT_COPIED >> bytes.ilog2()).max(1);
+    // SAFETY: the caller vouches for the CPU and for each row.
+    unsafe {
+        while count >= batch {
+            for _ in 0..batch {
+                copy_row::<V, STREAM>(&mut from, &mut to, bytes);
             }
-            while at < bytes {
-                // The last vector steps back to end with the row.
-                copy_vector::<V, STREAM>(from, to, at.min(bytes - V::BYTES));
-                at += V::BYTES;
-            }
-            traffic.count::<V>(&mut unreported, bytes);
+            pulse.beat((bytes / BEAT_COPIED).max(1));
+            count -= batch;
         }
-        (from, to) = (from.skip(1), to.skip(1));
+        for _ in 0..count {
+            copy_row::<V, STREAM>(&mut from, &mut to, bytes);
+        }
     }
-    traffic.carry(unreported);
+}
+
+/// Copies the first row, and moves both grids on to the next.
+///
+/// # Safety
+///
+/// As for [`copy_rows`], for that row.
+#[inline(always)]
+unsafe fn copy_row<V: Vector, const STREAM: bool>(from: &mut Grid, to: &mut Grid, bytes: usize) {
+    let mut at = 0;
+    // SAFETY: the caller vouches for the CPU and for the row, and every access ends at or before `bytes`.
+    unsafe {
+        while at + 4 * V::BYTES <= bytes {
+            for vector in 0..4 {
+                copy_vector::<V, STREAM>(*from, *to, at + vector * V::BYTES);
+            }
+            at += 4 * V::BYTES;
+        }
+        while at < bytes {
+            // The last vector steps back to end with the row.
+            copy_vector::<V, STREAM>(*from, *to, at.min(bytes - V::BYTES));
+            at += V::BYTES;
+        }
+    }
+    (*from, *to) = (from.anchor(1), to.anchor(1));
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use super::Runs;
 use super::cursor::Cursor;
 use crate::arch::LINE;
-use crate::tuning::DRAIN_BYTES;
+use crate::tuning::{DRAIN_BEATS, DRAIN_BYTES};
 
 /// From, to, and a length in bytes.
 type Burst = (*const u8, *mut u8, usize);
@@ -11,13 +11,15 @@ type Burst = (*const u8, *mut u8, usize);
 #[derive(Debug)]
 pub struct Drain {
     cursor: Cursor,
+    /// The bursts that it sends in each turn; 0 when idle.
+    pace: usize,
     /// What is left of the image.
     unsent: std::ops::Range<*const u8>,
 }
 
 impl Drain {
     pub(super) fn new() -> Self {
-        Self { cursor: Cursor::idle(), unsent: std::ptr::null()..std::ptr::null() }
+        Self { cursor: Cursor::new(Runs::NONE), pace: 0, unsent: std::ptr::null()..std::ptr::null() }
     }
 
     /// Streaming stores write whole lines. One long run can leave its ends to ordinary stores.
@@ -29,7 +31,11 @@ impl Drain {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.cursor.is_idle()
+        self.pace == 0
+    }
+
+    pub(super) fn pace(&self) -> usize {
+        self.pace
     }
 
     /// Whether any of these bytes are still to be sent.
@@ -37,32 +43,35 @@ impl Drain {
         !self.is_idle() && start < self.unsent.end && self.unsent.start < start.wrapping_add(len)
     }
 
-    /// Takes on the whole lines of `to`, and gives back its two ragged ends.
-    pub(super) fn start(&mut self, image: *const u8, to: Runs, work: usize) -> [Burst; 2] {
+    /// Takes on the whole lines of `to`, to send in so many turns if that is known, and gives back its two ragged ends.
+    pub(super) fn start(&mut self, image: *const u8, to: Runs, turns: usize) -> [Burst; 2] {
         assert!(self.is_idle() && self.takes(&to));
         let head = to.start.addr().wrapping_neg() % LINE;
         let len = (to.len - head) / LINE * LINE;
         let (from, lines) =
             (image.wrapping_add(head), Runs { start: to.start.wrapping_add(head), len, ..to });
         self.unsent = from..from.wrapping_add(len * to.count);
-        self.cursor.start(lines, len.div_ceil(DRAIN_BYTES) * to.count, work);
+        let bursts = len.div_ceil(DRAIN_BYTES) * to.count;
+        (self.cursor, self.pace) =
+            (Cursor::new(lines), if turns == 0 { DRAIN_BEATS } else { bursts.div_ceil(turns) });
         [
             (image, to.start, head),
             (from.wrapping_add(len), lines.start.wrapping_add(len), to.len - head - len),
         ]
     }
 
-    /// The next whole lines, if they are due by `work`.
+    /// The next whole lines, if there are any.
     #[inline(always)]
-    pub(super) fn next(&mut self, work: usize) -> Option<Burst> {
-        if !self.cursor.is_due(work) {
+    pub(super) fn next(&mut self) -> Option<Burst> {
+        if self.is_idle() {
             return None;
         }
         let (from, to) = (self.unsent.start, self.cursor.at);
         let len = DRAIN_BYTES.min(self.cursor.end.addr() - to.addr());
         self.unsent.start = from.wrapping_add(len);
-        if !self.cursor.step(len) {
-            self.cursor.stop();
+        self.cursor.at = to.wrapping_add(len);
+        if self.cursor.at == self.cursor.end && !self.cursor.next_run() {
+            self.pace = 0;
         }
         Some((from, to, len))
     }
@@ -78,7 +87,7 @@ mod tests {
         let (mut drain, image) = (Drain::new(), without_provenance(9000));
         let ends = drain.start(image, Runs { start: without_provenance_mut(start), len, count, stride }, 0);
         assert!(drain.holds(image, len) && !drain.holds(image.wrapping_add(len * count), 64));
-        let all = ends.into_iter().filter(|end| end.2 > 0).chain(std::iter::from_fn(|| drain.next(1 << 20)));
+        let all = ends.into_iter().filter(|end| end.2 > 0).chain(std::iter::from_fn(|| drain.next()));
         let all = Vec::from_iter(all.map(|(from, to, len)| (from.addr() - 9000, to.addr(), len)));
         assert!(drain.is_idle() && !drain.holds(image, len));
         all

@@ -15,7 +15,7 @@ unsafe fn function<F>(name: &CStr) -> F {
     // SAFETY: a null library means every loaded one, and `name` is terminated.
     let address = unsafe { dlsym(std::ptr::null_mut(), name.as_ptr()) };
     assert!(!address.is_null(), "this build of kvpack only runs under scripts/emulated");
-    // SAFETY: the caller's promise.
+    // SAFETY: the address is that of a function of type `F`.
     unsafe { std::mem::transmute_copy(&address) }
 }
 

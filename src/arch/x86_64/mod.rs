@@ -12,10 +12,10 @@ macro_rules! compile_kernels {
     ($vector:ty, $features:literal) => {
         const BASE: Kernels = Kernels {
             shuffles: &[],
-            edge: generic::edges::shuffle::<crate::arch::portable::Bytes>,
+            edge: generic::edges::shuffle,
             copy: copy::<false>,
             cast: generic::cast::cast_table!(cast),
-            streaming: Some(crate::arch::Streaming { copy: copy::<true>, drain }),
+            streaming: Some(crate::arch::Streaming { copy: copy::<true>, sender }),
             setup: None,
         };
 
@@ -25,7 +25,7 @@ macro_rules! compile_kernels {
         #[target_feature(enable = $features)]
         pub unsafe fn shuffle<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut Traffic) {
             // SAFETY: the features are those of the vector, and the caller vouches for the area.
-            unsafe { generic::patches::patches::<$vector, P, STREAM>(area, traffic) }
+            unsafe { generic::patches::patches::<P, STREAM>(area, traffic) }
         }
 
         /// # Safety
@@ -46,16 +46,16 @@ macro_rules! compile_kernels {
             traffic: &mut Traffic,
         ) {
             // SAFETY: the features are those of the vector, and the caller vouches for the rows.
-            unsafe { generic::cast::cast::<$vector, $vector, From, To>(rows, traffic) }
+            unsafe { generic::cast::cast::<$vector, From, To>(rows, traffic) }
         }
 
         /// # Safety
         ///
         /// The CPU must have these features.
         #[target_feature(enable = $features)]
-        unsafe fn drain(traffic: &mut Traffic) {
+        unsafe fn sender(traffic: &mut Traffic, bursts: usize) {
             // SAFETY: the features are those of the vector.
-            unsafe { traffic.drain_until::<$vector>(isize::MAX as usize) }
+            unsafe { traffic.send_with::<$vector>(bursts) }
         }
     };
 }

@@ -69,7 +69,7 @@ pub unsafe extern "C" fn arch_prctl(option: u64, argument: u64) -> i64 {
     match (option, argument) {
         (ARCH_GET_XCOMP_PERM, address) => {
             let withheld = if tiles_permitted() { 0 } else { XCR0_TILE_DATA };
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives an argument that suits the option.
             unsafe { (address as *mut u64).write(xcr0() & !withheld) };
             0
         }

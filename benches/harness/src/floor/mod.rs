@@ -74,7 +74,7 @@ impl Team {
     /// As for [`Loop::run`].
     pub unsafe fn run(&self, floor: Loop, spans: &[Span]) {
         let Some(pool) = self.0.as_ref().filter(|_| spans.len() > 1) else {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller vouches for the spans, and this thread alone takes them.
             return unsafe { floor.run(spans) };
         };
         let share = spans.len().div_ceil(self.threads() * Self::SHARES_PER_THREAD);

@@ -1,22 +1,22 @@
 //! The table of the C kernels in `kernels/amx/`. What they do not cover is the `avx512` backend's.
 
-use std::arch::x86_64::__m512i;
-use std::ops::Range;
-
 use crate::arch::generic::patches::Patch;
 use crate::arch::setup::Saved;
 use crate::arch::x86_64::{avx2, avx512};
-use crate::arch::{Grid, Kernels, Rows, Setup, Shuffle, Traffic};
+use crate::arch::{Grid, Kernels, Pulse, Rows, Setup, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
+use crate::tuning::{BEAT_COPIED, WIDEN_FROM_TOKENS};
 
 /// A patch is this many rows of [`ROW_BYTES`].
 const ROWS: usize = 32;
 const ROW_BYTES: usize = 64;
+// Fewer tokens than are widened must make no patch, since tiles are not set up for them.
+const _: () = assert!(WIDEN_FROM_TOKENS <= ROWS);
 
 pub static KERNELS: Kernels = Kernels {
     shuffles: &[SHUFFLES, avx512::SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES],
     copy,
-    setup: Some(Setup { from_rows: ROWS, enter: kvpack_amx_enter, leave: kvpack_amx_leave }),
+    setup: Some(Setup { from_rows: WIDEN_FROM_TOKENS, enter: kvpack_amx_enter, leave: kvpack_amx_leave }),
     ..avx512::KERNELS
 };
 
@@ -65,34 +65,23 @@ shuffles! {
     UnpackValues: Unpack VALUE_PANELS => kvpack_amx_unpack_values;
 }
 
-/// Copies whole patches of rows with tiles. Those go column by column, so rows that must be copied in
-/// order, because the two sides overlap, are left to vectors.
+/// Copies whole patches of rows with tiles.
 ///
 /// # Safety
 ///
 /// It must be able to run, and `rows` must be valid.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-unsafe fn copy(rows: &Rows, traffic: &mut Traffic) {
+unsafe fn copy(rows: &Rows, mut traffic: &mut Traffic) {
     let Rows { mut from, mut to, mut count, bytes, .. } = *rows;
     // SAFETY: tiles are set up for this many rows, and each patch lies within the rows.
     unsafe {
-        while count >= ROWS && bytes.is_multiple_of(ROW_BYTES) && are_apart(from, to, bytes) {
+        while count >= ROWS && bytes.is_multiple_of(ROW_BYTES) {
             for column in (0..bytes).step_by(ROW_BYTES) {
                 kvpack_amx_copy(from.at(0, column), from.stride, to.at(0, column), to.stride);
-                traffic.report::<__m512i>(ROWS * ROW_BYTES);
+                traffic.beat(ROWS * ROW_BYTES / BEAT_COPIED);
             }
             (from, to, count) = (from.skip(ROWS), to.skip(ROWS), count - ROWS);
         }
         (avx512::KERNELS.copy)(&Rows { from, to, count, ..*rows }, traffic);
     }
-}
-
-/// Whether the next [`ROWS`] rows of the two grids lie in separate ranges of memory.
-fn are_apart(from: Grid, to: Grid, bytes: usize) -> bool {
-    let [from, to] = [from, to].map(|grid| -> Range<usize> {
-        // A stride may be negative.
-        let (first, last) = (grid.start.addr(), grid.at(ROWS - 1, 0).addr());
-        first.min(last)..first.max(last) + bytes
-    });
-    from.end <= to.start || to.end <= from.start
 }

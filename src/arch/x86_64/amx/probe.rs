@@ -84,7 +84,7 @@ unsafe fn arch_prctl(option: u64, argument: u64) -> i64 {
     const SYS_ARCH_PRCTL: i64 = 158;
     #[cfg(kvpack_emulated)]
     if emulated::tiles() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the argument suits the option, which the emulator treats as Linux does.
         return unsafe { emulated::arch_prctl(option, argument) };
     }
     let status;

@@ -1,0 +1,169 @@
+//! The fast way to move a tile: a list of kernel calls, worked out once for its geometry.
+//!
+//! In place, a tile's patches do not simply trade places, but its cache lines do. So a schedule cuts the tile into
+//! *cells* that read whole lines and write whole lines, and moves each straight to its place once nothing unread lies
+//! there. Only the cells that close a cycle are saved to scratch first: under half of a fused tile.
+
+mod check;
+mod derive;
+mod geometry;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::{Mover, Store, Tile};
+use crate::arch::{Area, Grid, Rows, Shuffle};
+use crate::format::Half;
+use crate::pattern::Direction;
+use crate::tuning::KEPT_SCHEDULES;
+pub(super) use geometry::Geometry;
+use geometry::{Memory, Step};
+
+#[derive(Debug)]
+pub(super) struct Schedule {
+    calls: Vec<Call>,
+    /// Whether every call has a kernel that streams, given a destination that starts on a cache line.
+    can_stream: bool,
+}
+
+#[derive(Debug)]
+struct Call {
+    from: Place,
+    to: Place,
+    work: Work,
+}
+
+/// A grid, in bytes from where a half starts in some memory.
+#[derive(Debug)]
+struct Place {
+    /// Counts through the keys and the values of each [`Memory`].
+    start: usize,
+    offset: usize,
+    stride: usize,
+}
+
+#[derive(Debug)]
+enum Work {
+    Copy { count: usize, bytes: usize },
+    Shuffle { shuffle: &'static Shuffle, tokens: usize, channels: usize },
+}
+
+impl Schedule {
+    /// Deriving one takes as long as moving many tiles, so each thread keeps its last few.
+    pub fn of(geometry: Geometry) -> Arc<Self> {
+        thread_local! {
+            static KEPT: RefCell<Vec<(Geometry, Arc<Schedule>)>> = const { RefCell::new(Vec::new()) };
+        }
+        let kept = KEPT.try_with(|kept| {
+            let mut kept = kept.borrow_mut();
+            let known =
+                kept.iter().find(|(known, _)| *known == geometry).map(|(_, schedule)| schedule.clone());
+            known.unwrap_or_else(|| {
+                kept.truncate(KEPT_SCHEDULES - 1);
+                kept.insert(0, (geometry, Self::new(&geometry)));
+                kept[0].1.clone()
+            })
+        });
+        kept.unwrap_or_else(|_| Self::new(&geometry))
+    }
+
+    fn new(geometry: &Geometry) -> Arc<Self> {
+        let steps = derive::steps(geometry);
+        assert!(check::is_correct(geometry, &steps), "a wrong schedule for {geometry:?}");
+        let calls = Vec::from_iter(steps.iter().map(|step| Call::new(geometry, step)));
+        let can_stream = calls.iter().all(Call::can_stream);
+        Arc::new(Self { calls, can_stream })
+    }
+}
+
+impl Call {
+    fn new(geometry: &Geometry, step: &Step) -> Self {
+        let [(from, runs), (to, _)] = [step.from, step.to].map(|memory| {
+            let runs = geometry.runs(memory, &step.cell);
+            (
+                Place {
+                    start: 2 * memory as usize + step.cell.half as usize,
+                    offset: runs.start.addr(),
+                    stride: runs.stride,
+                },
+                runs,
+            )
+        });
+        let work = match geometry.shuffle(step.cell.half).filter(|_| step.to == Memory::Destination) {
+            Some(shuffle) => {
+                Work::Shuffle { shuffle, tokens: step.cell.tokens.len(), channels: step.cell.channels.len() }
+            }
+            None => Work::Copy { count: runs.count, bytes: runs.len },
+        };
+        Self { from, to, work }
+    }
+
+    fn can_stream(&self) -> bool {
+        let is_aligned =
+            |bytes: usize| (self.to.offset | self.to.stride | bytes).is_multiple_of(crate::arch::LINE);
+        match self.work {
+            Work::Copy { bytes, .. } => is_aligned(bytes),
+            Work::Shuffle { shuffle, .. } => shuffle.stream.is_some() && is_aligned(0),
+        }
+    }
+}
+
+impl Mover<'_> {
+    /// Moves a whole tile from the source's `block`, unless it is to stream and cannot. Gives whether it did.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and have all of a block's tokens. The schedule must be its route's, for a
+    /// tile that lies as this one does: over its source, or apart from it. If it streams, no other may touch what it
+    /// writes until the mover has settled.
+    pub(super) unsafe fn follow(
+        &mut self,
+        schedule: &Schedule,
+        tile: &Tile,
+        block: usize,
+        store: Store,
+    ) -> bool {
+        let (route, streams) = (tile.route, store != Store::Cached);
+        let destination = Half::BOTH.map(|half| tile.destination_start(half));
+        let copy = match route.kernels.streaming {
+            _ if !streams => route.kernels.copy,
+            Some(streaming)
+                if schedule.can_stream
+                    && destination.iter().all(|&start| Grid { start, stride: 0 }.is_aligned()) =>
+            {
+                streaming.copy
+            }
+            _ => return false,
+        };
+        let source = Half::BOTH.map(|half| tile.source_start(half, block));
+        let scratch =
+            Half::BOTH.map(|half| self.claim(tile, half.into(), route.source[half].row_bytes()).start);
+        let starts = [source, scratch, destination];
+        self.traffic.streamed |= streams;
+        for Call { from, to, work } in &schedule.calls {
+            let [from, to] = [from, to].map(|place| Grid {
+                start: starts.as_flattened()[place.start].wrapping_add(place.offset),
+                stride: place.stride,
+            });
+            // SAFETY: the check showed that each call stays within the tiles and the scratch, and writes neither what
+            // it reads nor anything unread. Cells are whole patches, and what streams is aligned.
+            unsafe {
+                match *work {
+                    Work::Copy { count, bytes } => {
+                        copy(&Rows { from, to, count, bytes, factor: 1.0 }, &mut self.traffic)
+                    }
+                    Work::Shuffle { shuffle, tokens, channels } => {
+                        let (rows, packed) = if shuffle.arrangement.direction == Direction::Pack {
+                            (from, to)
+                        } else {
+                            (to, from)
+                        };
+                        let kernel = shuffle.stream.filter(|_| streams).unwrap_or(shuffle.run);
+                        kernel(&Area { packed, rows, tokens: 0..tokens, channels }, &mut self.traffic);
+                    }
+                }
+            }
+        }
+        true
+    }
+}
