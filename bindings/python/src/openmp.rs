@@ -56,7 +56,7 @@ pub fn run(job: Job<'_>) {
 ///
 /// `queue` must point to a live [`Queue`].
 unsafe extern "C" fn work(queue: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `run` passes its own queue, which outlives the parallel region, and threads only share it.
     let queue = unsafe { &*queue.cast::<Queue>() };
     std::iter::from_fn(|| queue.lock().ok()?.next()).for_each(Piece::run);
 }
