@@ -144,7 +144,7 @@ fn call_dlpack(object: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
     })?;
     let capsule = match object.call_method(method, (), Some(keywords.bind(py))) {
         // Libraries from before DLPack 1.0 know neither keyword.
-        Err(error) if error.get_type(py).is(py.get_type::<PyTypeError>()) => object.call_method0(method)?,
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0(method)?,
         capsule => capsule?,
     };
     from_dlpack(capsule.as_borrowed(), None, None)

@@ -16,6 +16,10 @@ class OwnError(TypeError):
     pass
 
 
+class LibraryError(Exception):
+    pass
+
+
 def raising(error, method, base=object, **members):
     """A class whose `method` raises `error` the first time only, so that a second try cannot hide a loss."""
     errors = [error]
@@ -91,12 +95,26 @@ def test_an_exception_passes_through(place, kind):
     assert same_bytes(cache, random_bits(SHAPE))
 
 
-@pytest.mark.parametrize("kind", [BufferError, OwnError])
+@pytest.mark.parametrize("kind", [BufferError, LibraryError])
 def test_a_librarys_refusal_is_the_cause(kind):
     error = kind("not today")
     with pytest.raises(ValueError, match=r"^cache: the tensor cannot be shared: not today") as caught:
         pack(raising(error, "__dlpack__")())
     assert caught.value.__cause__ is error
+
+
+@pytest.mark.parametrize("kind", [TypeError, OwnError])
+def test_an_export_that_rejects_keywords_is_asked_without(kind):
+    class Ids:
+        def __dlpack__(self, **keywords):
+            if keywords:
+                raise kind("no keywords")
+            return np.array([2]).__dlpack__()
+
+    cache, expected = random_bits(SHAPE), random_bits(SHAPE)
+    pack(cache, Ids())
+    pack(expected, [2])
+    assert same_bytes(cache, expected)
 
 
 @pytest.mark.parametrize("block", [np.zeros(2, int), np.float32(0), np.array(True)], ids=repr)
