@@ -186,7 +186,10 @@ impl kvpack_format {
                 new(dtype, shape, keys.into(), values.into())
             }
         };
-        Ok(plain?.with_layout(layout)?)
+        // Even strides too intricate to compare are the format's fault here: there is no buffer yet.
+        plain
+            .and_then(|plain| plain.with_layout(layout))
+            .map_err(|error| KVPACK_ERROR_FORMAT.because(error.to_string()))
     }
 }
 

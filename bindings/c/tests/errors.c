@@ -27,6 +27,11 @@ static void formats(void) {
     BAD((format.heads = 1, format.latent = 1, format.value_dim = 0), FORMAT, "cannot be packed");
     BAD((format.heads = 1, format.latent = 1, format.value_dim = format.order = 0, format.values.offset = 1,
          format.arrangement = KVPACK_ARRANGEMENT_STRIDED), ARGUMENT, "no strides for values");
+    // Each value is one element further from its key than the last, and none ever reaches the next key.
+    BAD((format.arrangement = KVPACK_ARRANGEMENT_STRIDED, format.order = 0, format.layout = KVPACK_LAYOUT_PLAIN,
+         format.blocks = 1 << 23, format.heads = format.block_size = format.key_dim = format.value_dim = 1,
+         format.keys.block = 1 << 24, format.values = (kvpack_strides){.offset = 1, .block = (1 << 24) + 1}),
+        FORMAT, "comparisons");
 
     uint32_t layout;
     format = fused(KVPACK_DTYPE_BF16, KVPACK_LAYOUT_PLAIN);
