@@ -76,15 +76,19 @@ def test_an_inference_tensor_does_not_hide_the_others(inference_mode):
     assert not torch.equal(uncounted, before)
 
 
+TAKES_ONE_TENSOR = """
+def increment(tensor):
+    raise RuntimeError("increment_version expect a Tensor as input")
+torch._C._increment_version = increment
+"""
+
+
 @pytest.mark.parametrize(
-    "age",
-    ["del graph.increment_version", "graph.increment_version = torch.Tensor.zero_"],
-    ids=["none", "no list"],
+    "age", ["del torch._C._increment_version", TAKES_ONE_TENSOR], ids=["none", "no list"]
 )
 def test_a_torch_that_cannot_mark_a_list(age):
     run(f"""
 import kvpack, torch
-from torch.autograd import graph
 from test_autograd import SHAPE, Saved
 {age}
 saved = Saved(1)
