@@ -1,27 +1,72 @@
 //! Getting a DLPack export from an object, and refusing what DLPack would hide.
 
-use dlpark::ffi::{DLDataType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::ffi::{
+    DLDataType, DLDeviceType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
+    DLPackDLTensorFromPyObjectNoSync as Lender, DLPackExchangeAPI, DLTensor,
+};
 use dlpark::python::{ImportedDlpack, from_dlpack};
+use dlpark::{DlpackFlags, TensorRef};
 use pyo3::exceptions::{PyException, PyMemoryError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString, PyType};
+use pyo3::types::{PyCapsule, PyDict, PyType};
 
 use crate::dtype;
 use crate::error::{Refusal, Result, is_refusal, refuse, text, type_name};
+use crate::method::Method;
+use crate::tensor::Access;
 
 /// An object's memory, and what its library knows beyond DLPack.
 pub struct Export {
-    pub dlpack: ImportedDlpack,
+    pub dlpack: Dlpack,
     /// The true element type, where integers were exported in its place.
     pub element: Option<DLDataType>,
-    /// The elements from the first to the end of the allocation.
-    pub room: Option<usize>,
     pub writable: Writable,
-    /// The object, if it is torch's.
-    pub torch: Option<Py<PyAny>>,
+    pub torch: Option<Torch>,
+}
+
+pub enum Dlpack {
+    Owned(ImportedDlpack),
+    /// Its shape and strides are the torch tensor's own, and last only until Python code next runs.
+    Lent(DLTensor),
+}
+
+/// A torch tensor, and where it lies in its storage.
+pub struct Torch {
+    pub tensor: Py<PyAny>,
+    /// Keeps the memory alive, even if the tensor is given another storage.
+    _storage: Py<PyAny>,
+    storage_bytes: usize,
+    /// In elements.
+    offset: usize,
+}
+
+impl Dlpack {
+    /// # Safety
+    ///
+    /// No Python code may have run since the export, nor may any while the view is used.
+    pub unsafe fn view(&self) -> std::result::Result<TensorRef<'_>, dlpark::tensor::Error> {
+        match self {
+            Self::Owned(owned) => owned.validate(),
+            // SAFETY: torch filled it in, and nothing has had the chance to change or free the tensor.
+            Self::Lent(lent) => unsafe { TensorRef::from_raw(lent) },
+        }
+    }
+
+    pub fn flags(&self) -> DlpackFlags {
+        if let Self::Owned(owned) = self { owned.flags() } else { DlpackFlags::empty() }
+    }
+}
+
+impl Torch {
+    /// The elements of `size` bytes from the first, at `start`, to the end of the storage.
+    ///
+    /// A storage can be shrunk or freed under its tensors, and that of a fake or zero tensor has no memory.
+    pub fn room(&self, start: *mut u8, size: usize) -> usize {
+        let has_memory = start.addr() > self.offset.saturating_mul(size);
+        if has_memory { (self.storage_bytes / size).saturating_sub(self.offset) } else { 0 }
+    }
 }
 
 /// What the absence of DLPack's read-only flag means.
@@ -33,12 +78,17 @@ pub enum Writable {
     Unknown,
 }
 
-pub fn export(object: &Bound<'_, PyAny>) -> Result<Export> {
-    static TENSOR: LoadedType = LoadedType::new("torch", "Tensor");
-    static ARRAY: LoadedType = LoadedType::new("numpy", "ndarray");
+static TENSOR: LoadedType = LoadedType::new("torch", "Tensor");
+static ARRAY: LoadedType = LoadedType::new("numpy", "ndarray");
 
+/// Whether it offers DLPack.
+pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(TENSOR.is_type_of(object) || object.hasattr(intern!(object.py(), "__dlpack__"))?)
+}
+
+pub fn export(object: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
     let export = if TENSOR.includes(object)? {
-        from_torch(object)
+        from_torch(object, access)
     } else if ARRAY.includes(object)? {
         from_numpy(object)
     } else if object.hasattr(intern!(object.py(), "__dlpack__"))? {
@@ -63,49 +113,88 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export> {
 fn from_any(object: &Bound<'_, PyAny>) -> Result<Export> {
     let dlpack = call_dlpack(object)?;
     let writable = if let ImportedDlpack::Versioned(_) = dlpack { Writable::Yes } else { Writable::Unknown };
-    Ok(Export { dlpack, element: None, room: None, writable, torch: None })
+    Ok(Export { dlpack: Dlpack::Owned(dlpack), element: None, writable, torch: None })
+}
+
+fn from_torch(tensor: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
+    // A subclass may claim any device. A plain tensor is asked only if its export does not say "CPU".
+    if !TENSOR.is_type_of(tensor) {
+        return check_device(tensor).and_then(|()| share(tensor, access, false));
+    }
+    let export = share(tensor, access, true);
+    let is_on_the_cpu = matches!(
+        &export,
+        Ok(Export { dlpack: Dlpack::Lent(lent), .. }) if lent.device.device_type == DLDeviceType::CPU
+    );
+    if !is_on_the_cpu {
+        check_device(tensor)?;
+    }
+    export
+}
+
+fn check_device(tensor: &Bound<'_, PyAny>) -> Result<()> {
+    if !tensor.getattr(intern!(tensor.py(), "is_cpu"))?.is_truthy()? {
+        refuse!(Value, "the tensor is on {}: it must be in CPU memory", text(&tensor.getattr("device")?)?);
+    }
+    Ok(())
 }
 
 /// torch's `__dlpack__` costs as much as packing a tile. Its C exchange API is quick, but checks nothing.
-fn from_torch(tensor: &Bound<'_, PyAny>) -> Result<Export> {
+fn share(tensor: &Bound<'_, PyAny>, access: Access, is_plain: bool) -> Result<Export> {
+    static IS_NEG: Method = Method::new("is_neg");
+    static UNTYPED_STORAGE: Method = Method::new("untyped_storage");
+    static RESIZABLE: Method = Method::new("resizable");
+    static STORAGE_OFFSET: Method = Method::new("storage_offset");
+
     let py = tensor.py();
-    if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-        refuse!(Value, "the tensor is on {}: it must be in CPU memory", text(&tensor.getattr("device")?)?);
-    }
     if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
         refuse!(Value, "the tensor requires grad: pass tensor.detach()");
     }
     // The conjugate bit is only on complex tensors, which are refused for their dtype.
-    if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+    if IS_NEG.call(tensor, is_plain)?.is_truthy()? {
         refuse!(Value, "the tensor has its negative bit set, so its memory does not hold its values");
     }
-    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-    let room = room_in_storage(tensor, &storage)?;
-    let is_torchs_own = storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
+    let storage = UNTYPED_STORAGE.call(tensor, is_plain)?;
+    let is_torchs_own = access == Access::Write && RESIZABLE.call(&storage, is_plain)?.is_truthy()?;
     let writable = if is_torchs_own { Writable::Yes } else { Writable::UnlessProtected };
-
-    let exchanged = ExchangeApi::from_object(tensor.as_borrowed())
-        .and_then(|api| api.map(|api| api.import_managed_no_sync(tensor.as_borrowed())).transpose());
-    let dlpack = match exchanged {
-        Ok(Some(exchanged)) => ImportedDlpack::Versioned(exchanged.into_parts().0),
-        Err(error) if !is_refusal(py, &error) => return Err(error.into()),
-        _ => call_dlpack(tensor)?,
+    let torch = Torch {
+        offset: STORAGE_OFFSET.call(tensor, is_plain)?.extract()?,
+        storage_bytes: storage.len()?,
+        _storage: storage.unbind(),
+        tensor: tensor.clone().unbind(),
     };
-    Ok(Export { dlpack, element: None, room: Some(room), writable, torch: Some(tensor.clone().unbind()) })
+    let dlpack = match lend(tensor, is_plain) {
+        Ok(Some(lent)) => Dlpack::Lent(lent),
+        Err(error) if !is_refusal(py, &error) => return Err(error.into()),
+        _ => Dlpack::Owned(call_dlpack(tensor)?),
+    };
+    Ok(Export { dlpack, element: None, writable, torch: Some(torch) })
 }
 
-/// A storage can be shrunk or freed under its tensors, and that of a fake or zero tensor has no memory.
-fn room_in_storage(tensor: &Bound<'_, PyAny>, storage: &Bound<'_, PyAny>) -> PyResult<usize> {
-    let py = tensor.py();
-    let number = |object: &Bound<'_, PyAny>, method: &Bound<'_, PyString>| {
-        object.call_method0(method)?.extract::<usize>()
-    };
-    if number(storage, intern!(py, "data_ptr"))? == 0 {
-        return Ok(0);
-    }
-    let elements =
-        number(storage, intern!(py, "nbytes"))? / number(tensor, intern!(py, "element_size"))?.max(1);
-    Ok(elements.saturating_sub(number(tensor, intern!(py, "storage_offset"))?))
+/// The exchange API's export that owns nothing, if the tensor's type has it.
+fn lend(tensor: &Bound<'_, PyAny>, is_plain: bool) -> PyResult<Option<DLTensor>> {
+    static OF_TENSOR: PyOnceLock<Lender> = PyOnceLock::new();
+    let (py, find) = (tensor.py(), || find_lender(&tensor.get_type()));
+    let lender = if is_plain { *OF_TENSOR.get_or_try_init(py, find)? } else { find()? };
+    let (Some(lender), mut lent) = (lender, DLTensor::default()) else { return Ok(None) };
+    // SAFETY: the function belongs to the tensor's type, and this thread holds the GIL.
+    let status = unsafe { lender(tensor.as_ptr().cast(), &raw mut lent) };
+    if status == 0 { Ok(Some(lent)) } else { Err(PyErr::fetch(py)) }
+}
+
+/// dlpark's wrapper would also ask for a stream on every call, which memory on the CPU does not have.
+fn find_lender(class: &Bound<'_, PyType>) -> PyResult<Lender> {
+    let api = class.getattr_opt(intern!(class.py(), "__dlpack_c_exchange_api__"))?;
+    let Some(Ok(capsule)) = api.map(Bound::cast_into::<PyCapsule>) else { return Ok(None) };
+    let table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<DLPackExchangeAPI>().as_ptr();
+    // SAFETY: a capsule of that name holds a constant table. Every version has the header, which tells the rest.
+    Ok(unsafe {
+        if (*table).header.version.major == DLPACK_MAJOR_VERSION {
+            (*table).dltensor_from_py_object_no_sync
+        } else {
+            None
+        }
+    })
 }
 
 /// NumPy exports none of ml_dtypes' types, so they go as a view of integers.
@@ -128,7 +217,7 @@ fn from_numpy(array: &Bound<'_, PyAny>) -> Result<Export> {
         _ => return Err(dtype::unsupported(name)),
     };
     // Before it had the flag, NumPy refused to export a read-only array.
-    Ok(Export { dlpack, element, room: None, writable: Writable::Yes, torch: None })
+    Ok(Export { dlpack: Dlpack::Owned(dlpack), element, writable: Writable::Yes, torch: None })
 }
 
 /// Skips `__dlpack_device__`, which is slow, and for pinned memory disagrees with the export.
@@ -162,9 +251,17 @@ impl LoadedType {
         Self { module, name, found: PyOnceLock::new() }
     }
 
+    /// Whether the object has exactly this type. It is false until [`includes`](Self::includes) has found that.
+    fn is_type_of(&self, object: &Bound<'_, PyAny>) -> bool {
+        self.found.get(object.py()).is_some_and(|found| found.as_ptr() == object.get_type_ptr().cast())
+    }
+
     fn includes(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
         static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         let py = object.py();
+        if self.is_type_of(object) {
+            return Ok(true);
+        }
         if self.found.get(py).is_none()
             && let Some(module) = MODULES.import(py, "sys", "modules")?.get_item(self.module)?
             && let Some(Ok(found)) = module.getattr_opt(self.name)?.map(Bound::cast_into::<PyType>)

@@ -9,6 +9,7 @@ use pyo3::{Borrowed, intern};
 
 use crate::dtype;
 use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
+use crate::export::is_tensor;
 use crate::tensor::{Access, Tensor};
 
 /// An argument that counts something.
@@ -33,12 +34,15 @@ pub fn slots(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
 
 /// Always a copy, so that neither another thread nor the job's own writes can change what was checked.
 fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
+    if let Ok(list) = object.cast_exact::<PyList>() {
+        return collect(list.len(), list.iter().map(|item| convert(integer(&item, Refusal::Index)?)));
+    }
     // A failed attribute look-up costs as much as all the checks of a tensor.
     let is_builtin = object.is_instance_of::<PyList>()
         || object.is_instance_of::<PyTuple>()
         || object.is_instance_of::<PyRange>();
-    if !is_builtin && object.hasattr(intern!(object.py(), "__dlpack__"))? {
-        return from_tensor(object, convert);
+    if !is_builtin && is_tensor(object)? {
+        return from_tensor(&Tensor::new(object, Access::Read)?, usize::MAX, convert);
     }
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
@@ -64,8 +68,8 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     object.is_instance(SEQUENCE.import(object.py(), "collections.abc", "Sequence")?)
 }
 
-fn from_tensor<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
-    let tensor = Tensor::new(object, Access::Read)?;
+/// Copies the first `most` integers, or all if there are fewer.
+pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
     let element = tensor.element();
     if element.code != DLDataTypeCode::INT || !matches!(element.bits, 32 | 64) {
         refuse!(Type, "expected an int32 or int64 tensor, not {}", dtype::describe(element));
@@ -83,7 +87,8 @@ fn from_tensor<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>)
             }
         }
     };
-    collect(axis.len, (0..axis.len).map(|position| convert(read(position))))
+    let len = axis.len.min(most);
+    collect(len, (0..len).map(|position| convert(read(position))))
 }
 
 /// A `range` or a broadcast tensor can be longer than memory, and a failed allocation would abort.

@@ -11,6 +11,7 @@ mod export;
 mod ids;
 mod job;
 mod message;
+mod method;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod pack;

@@ -2,7 +2,6 @@
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDeviceType};
-use dlpark::python::ImportedDlpack;
 use pyo3::prelude::*;
 
 use crate::dtype;
@@ -31,8 +30,7 @@ impl Axis {
 
 /// Its elements stay readable, and writable if that was asked for, until it is dropped.
 pub struct Tensor {
-    _owner: ImportedDlpack,
-    torch: Option<Py<PyAny>>,
+    export: Export,
     start: *mut u8,
     element: DLDataType,
     axes: [Axis; MAX_AXES],
@@ -43,9 +41,10 @@ pub struct Tensor {
 
 impl Tensor {
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> Result<Self> {
-        let export = export(object)?;
+        let export = export(object, access)?;
         let malformed = |error| Refusal::Value(format!("the tensor is malformed: {error}"));
-        let view = export.dlpack.validate().map_err(malformed)?;
+        // SAFETY: the export is fresh, and nothing in this function calls Python.
+        let view = unsafe { export.dlpack.view() }.map_err(malformed)?;
         let device = view.device().device_type;
         if !HOST_MEMORY.contains(&device) {
             refuse!(Value, "the tensor is on {}: it must be in CPU memory", device_name(device));
@@ -68,27 +67,30 @@ impl Tensor {
             *axis = Axis { len: len as usize, stride: if len > 1 { stride as isize } else { 0 } };
         }
         let elements = if view.num_elements() == 0 { Some(0) } else { span(&axes) };
-        let bytes = elements.and_then(|elements| elements.checked_mul(usize::from(element.bits).div_ceil(8)));
+        let size = usize::from(element.bits).div_ceil(8);
+        let bytes = elements.and_then(|elements| elements.checked_mul(size));
         let (Some(elements), Some(span)) = (elements, bytes.filter(|&bytes| bytes <= isize::MAX as usize))
         else {
             refuse!(Value, "the tensor's strides overflow");
         };
-        if let Some(room) = export.room.filter(|&room| room < elements) {
+        let start = view.data_ptr().cast::<u8>().cast_mut().wrapping_add(view.byte_offset() as usize);
+        if let Some(room) =
+            export.torch.as_ref().map(|torch| torch.room(start, size)).filter(|&room| room < elements)
+        {
             refuse!(Value, "the tensor spans {elements} elements, but its storage has {room}");
         }
         if elements > 0 && view.data_ptr().is_null() {
             refuse!(Value, "the tensor has no memory");
         }
-        let start = view.data_ptr().cast::<u8>().cast_mut().wrapping_add(view.byte_offset() as usize);
         if access == Access::Write && elements > 0 {
             check_writable(&export, start)?;
         }
-        Ok(Self { _owner: export.dlpack, torch: export.torch, start, element, axes, rank, span })
+        Ok(Self { export, start, element, axes, rank, span })
     }
 
     /// The object that it came from, if that is torch's.
     pub fn torch(&self) -> Option<&Py<PyAny>> {
-        self.torch.as_ref()
+        self.export.torch.as_ref().map(|torch| &torch.tensor)
     }
 
     pub fn element(&self) -> DLDataType {

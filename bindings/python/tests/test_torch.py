@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -75,10 +76,45 @@ BAD_LAYERS = {
     "its storage has 25": (lambda tensor: with_storage_of(tensor, 100), ValueError),
     "its storage has 0": (lambda tensor: with_storage_of(tensor[1:], 0), ValueError),
     "storage": (lambda tensor: torch._efficientzerotensor(SHAPE)[1:], ValueError),
+    "its storage has 12287": (lambda tensor: with_storage_of(tensor[1:], tensor.nbytes - 1), ValueError),
     "block stride is 0": (lambda tensor: tensor[:1].expand(SHAPE), ValueError),
     "unsupported dtype complex64": (lambda tensor: tensor.cfloat().conj(), TypeError),
     "unsupported dtype bool": (lambda tensor: tensor.bool(), TypeError),
 }
+
+
+class Subclass(torch.Tensor):
+    """Its methods are looked up by name, where those of a plain tensor are remembered."""
+
+
+@pytest.mark.parametrize("cause", ["on meta", "requires grad", "negative bit", "its storage has 25"])
+def test_a_subclass_is_checked_too(cause):
+    with pytest.raises(ValueError, match=cause):
+        kvpack.pack(BAD_LAYERS[cause][0](torch.randn(SHAPE).as_subclass(Subclass)), [0])
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+@pytest.mark.parametrize("first_block", [0, 1])
+def test_a_fake_tensor_is_refused(first_block):
+    with pytest.importorskip("torch._subclasses").FakeTensorMode():
+        fake = torch.empty(SHAPE)[first_block:]
+    with pytest.raises(ValueError, match=r"its storage has 0|cannot be shared"):
+        kvpack.pack(fake, [0])
+
+
+def test_memory_outlives_a_tensor_that_lets_go_of_it():
+    first = torch.randn(SHAPE)
+    storage, was_alive = weakref.ref(first.untyped_storage()), []
+
+    class Second:
+        def __dlpack__(self, **options):
+            first.set_()
+            was_alive.append(storage() is not None)
+            return np.zeros(SHAPE, np.float32).__dlpack__(**options)
+
+    kvpack.pack([first, Second()], [0])
+    assert was_alive == [True]
+    assert storage() is None
 
 
 @pytest.mark.parametrize("cause", BAD_LAYERS)
