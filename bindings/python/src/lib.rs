@@ -20,6 +20,10 @@ mod threads;
 
 #[pyo3::pymodule]
 mod _native {
+    use kvpack::Layout;
+    use pyo3::prelude::*;
+    use pyo3::types::PyTuple;
+
     #[pymodule_export]
     use crate::{
         backend::{Backend, backends, enable_backend, selected_backend},
@@ -33,10 +37,11 @@ mod _native {
     #[allow(non_upper_case_globals, reason = "Python's name for it")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 
-    #[cfg(target_os = "linux")]
     #[pymodule_init]
-    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        #[cfg(target_os = "linux")]
         crate::openmp::remember_process();
-        Ok(())
+        let packed = Layout::ALL.iter().filter(|&&layout| layout != Layout::Plain).map(Layout::to_string);
+        module.add("_PACKED_LAYOUTS", PyTuple::new(module.py(), packed.collect::<Vec<_>>())?)
     }
 }

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, final
 
 __all__ = [
+    "_PACKED_LAYOUTS",
     "Backend",
     "Cache",
     "Quantize",
@@ -27,6 +28,7 @@ _Threads: TypeAlias = int | Literal["openmp"]
 _DType: TypeAlias = object
 
 __version__: str
+_PACKED_LAYOUTS: tuple[str, ...]
 
 def pack(
     cache: _Layers,
