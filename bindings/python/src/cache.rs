@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::{Result, refuse};
+use crate::error::{Refusal, Result, refuse};
 use crate::tensor::{Access, Axis, Tensor};
 use crate::{dtype, ids};
 
@@ -119,79 +119,90 @@ impl Cache {
     pub fn open(&self, py: Python<'_>, name: &str, access: Access) -> Result<Vec<Layer>> {
         let mut layers = Vec::with_capacity(self.len());
         for index in 0..self.len() {
-            let layer = self.open_layer(py, index, access);
-            layers.push(layer.map_err(|refusal| refusal.about(name).in_layer(index, self.len()))?);
+            let about = |refusal: Refusal| refusal.about(name).in_layer(index, self.len());
+            layers.push(self.open_plain(py, index, access).map_err(about)?);
+            if self.layout != Layout::Plain {
+                layers[index].format = layers[index].format_in(self.layout).map_err(about)?;
+            }
         }
         Ok(layers)
     }
 
-    fn open_layer(&self, py: Python<'_>, index: usize, access: Access) -> Result<Layer> {
+    fn open_plain(&self, py: Python<'_>, index: usize, access: Access) -> Result<Layer> {
         let keys = Tensor::new(self.layers[index].bind(py), access)?;
-        let dtype = dtype::held_by(keys.element(), self.dtype)?;
-        let (shape, strides) = self.geometry(&keys)?;
-        let (format, values) = match &self.form {
-            Form::Latent => (Format::strided(dtype, shape, strides, strides)?, None),
-            Form::Fused { key_dim } => {
-                let shape = split_row(shape, *key_dim)?;
-                (Format::strided(dtype, shape, strides, Strides { offset: shape.key_dim, ..strides })?, None)
-            }
+        let format = match &self.form {
             Form::Split { values } => {
                 let values = Tensor::new(values[index].bind(py), access)?;
-                let value_dtype = dtype::held_by(values.element(), self.dtype)?;
-                if value_dtype != dtype {
-                    refuse!(
-                        Type,
-                        "the keys are {} but the values are {}",
-                        dtype::name(dtype),
-                        dtype::name(value_dtype)
-                    );
-                }
-                let (value_shape, value_strides) = self.geometry(&values)?;
-                let [of_keys, of_values] =
-                    [shape, value_shape].map(|it| [it.blocks, it.heads, it.block_size]);
-                if of_keys != of_values {
-                    refuse!(
-                        Value,
-                        "[blocks, heads, tokens] is {of_keys:?} in the keys but {of_values:?} in the values"
-                    );
-                }
-                let shape = Shape { value_dim: value_shape.key_dim, ..shape };
-                (Format::separate_strided(dtype, shape, strides, value_strides)?, Some(values))
+                return Layer::split(keys, values, self.order, self.dtype);
+            }
+            Form::Latent => {
+                let dtype = dtype::held_by(keys.element(), self.dtype)?;
+                let (shape, strides) = geometry(&keys, None)?;
+                Format::strided(dtype, shape, strides, strides)?
+            }
+            Form::Fused { key_dim } => {
+                let dtype = dtype::held_by(keys.element(), self.dtype)?;
+                let (shape, strides) = geometry(&keys, Some(self.order))?;
+                let shape = split_row(shape, *key_dim)?;
+                Format::strided(dtype, shape, strides, Strides { offset: shape.key_dim, ..strides })?
             }
         };
-        let layer = Layer { format, keys, values };
-        Ok(Layer { format: layer.format_in(self.layout)?, ..layer })
-    }
-
-    /// A tensor's shape, with whole rows as its keys, and its strides.
-    fn geometry(&self, tensor: &Tensor) -> Result<(Shape, Strides)> {
-        let one = Axis::SINGLE;
-        let axes = match (&self.form, self.order, tensor.axes()) {
-            (Form::Latent, _, &[block, token, channel]) => [block, one, token, channel],
-            (Form::Latent, _, &[token, channel]) => [one, one, token, channel],
-            (Form::Latent, _, axes) => {
-                refuse!(Value, "a latent cache has 3 axes, or 2 unpaged, not {}", axes.len())
-            }
-            (_, Order::HeadMajor, &[block, head, token, channel]) => [block, head, token, channel],
-            (_, Order::HeadMajor, &[head, token, channel]) => [one, head, token, channel],
-            (_, _, &[block, token, head, channel]) => [block, head, token, channel],
-            (_, _, &[token, head, channel]) => [one, head, token, channel],
-            (_, _, axes) => refuse!(Value, "a cache has 4 axes, or 3 unpaged, not {}", axes.len()),
-        };
-        let [blocks, heads, block_size, row] = axes.map(|axis| axis.len);
-        if row > 1 && axes[3].stride != 1 && axes.iter().all(|axis| axis.len > 0) {
-            refuse!(Value, "rows must be dense, but the last axis has a stride of {}", axes[3].stride);
-        }
-        if let Some(axis) = axes.iter().find(|axis| axis.stride < 0) {
-            refuse!(Value, "a stride is negative ({})", axis.stride);
-        }
-        let [block, head, token, _] = axes.map(|axis| axis.stride.unsigned_abs());
-        let shape = Shape { blocks, heads, block_size, key_dim: row, value_dim: 0 };
-        Ok((shape, Strides { offset: 0, block, head, token }))
+        Ok(Layer { format, keys, values: None })
     }
 }
 
+/// A tensor's shape, with whole rows as its keys, and its strides. A latent cache has no heads, so no `order`.
+fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
+    let one = Axis::SINGLE;
+    let axes = match (order, tensor.axes()) {
+        (None, &[block, token, channel]) => [block, one, token, channel],
+        (None, &[token, channel]) => [one, one, token, channel],
+        (None, axes) => refuse!(Value, "a latent cache has 3 axes, or 2 unpaged, not {}", axes.len()),
+        (Some(Order::HeadMajor), &[block, head, token, channel]) => [block, head, token, channel],
+        (Some(Order::HeadMajor), &[head, token, channel]) => [one, head, token, channel],
+        (_, &[block, token, head, channel]) => [block, head, token, channel],
+        (_, &[token, head, channel]) => [one, head, token, channel],
+        (_, axes) => refuse!(Value, "a cache has 4 axes, or 3 unpaged, not {}", axes.len()),
+    };
+    let [blocks, heads, block_size, row] = axes.map(|axis| axis.len);
+    if row > 1 && axes[3].stride != 1 && axes.iter().all(|axis| axis.len > 0) {
+        refuse!(Value, "rows must be dense, but the last axis has a stride of {}", axes[3].stride);
+    }
+    if let Some(axis) = axes.iter().find(|axis| axis.stride < 0) {
+        refuse!(Value, "a stride is negative ({})", axis.stride);
+    }
+    let [block, head, token, _] = axes.map(|axis| axis.stride.unsigned_abs());
+    let shape = Shape { blocks, heads, block_size, key_dim: row, value_dim: 0 };
+    Ok((shape, Strides { offset: 0, block, head, token }))
+}
+
 impl Layer {
+    /// A plain layer of two tensors. `stated` is what they hold, if they are integers.
+    pub fn split(keys: Tensor, values: Tensor, order: Order, stated: Option<DType>) -> Result<Self> {
+        let dtype = dtype::held_by(keys.element(), stated)?;
+        let (shape, strides) = geometry(&keys, Some(order))?;
+        let value_dtype = dtype::held_by(values.element(), stated)?;
+        if value_dtype != dtype {
+            refuse!(
+                Type,
+                "the keys are {} but the values are {}",
+                dtype::name(dtype),
+                dtype::name(value_dtype)
+            );
+        }
+        let (value_shape, value_strides) = geometry(&values, Some(order))?;
+        let [of_keys, of_values] = [shape, value_shape].map(|it| [it.blocks, it.heads, it.block_size]);
+        if of_keys != of_values {
+            refuse!(
+                Value,
+                "[blocks, heads, tokens] is {of_keys:?} in the keys but {of_values:?} in the values"
+            );
+        }
+        let shape = Shape { value_dim: value_shape.key_dim, ..shape };
+        let format = Format::separate_strided(dtype, shape, strides, value_strides)?;
+        Ok(Self { format, keys, values: Some(values) })
+    }
+
     /// The same memory in `layout`, such that `tensor[block, head]` is still that block's and head's tile.
     pub fn format_in(&self, layout: Layout) -> Result<Format> {
         for tensor in [&self.keys].into_iter().chain(&self.values).filter(|_| layout != Layout::Plain) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvpack::{Backend, Cast, Format, Plan, Request};
+use kvpack::{Cast, Request};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyString};
 
@@ -10,6 +10,7 @@ use crate::cache::Cache;
 use crate::error::{Result, refuse, repr, type_name};
 use crate::ids;
 use crate::job::{self, Step};
+use crate::plans::{Options, Recipe};
 use crate::tensor::Access;
 use crate::threads::Threads;
 
@@ -93,37 +94,9 @@ pub fn convert(
     let sources = source.open(py, "source", Access::Read)?;
     let destinations = destination.open(py, "destination", Access::Write)?;
     let steps: Vec<_> = std::iter::zip(&sources, &destinations)
-        .map(|(source, destination)| Step {
-            source,
-            destination,
-            formats: [source.format, destination.format],
-        })
+        .map(|(source, destination)| Step { source, destination, format: destination.format })
         .collect();
-    job::run(py, &steps, |from, to| options.plan(from, to), request, threads)
-}
-
-struct Options {
-    heads: Option<Range<usize>>,
-    destination_head: Option<usize>,
-    cast: Option<Cast>,
-    backend: Option<Backend>,
-}
-
-impl Options {
-    fn plan(&self, from: Format, to: Format) -> kvpack::Result<Plan> {
-        let mut builder = Plan::builder(from, to);
-        if self.heads.is_some() || self.destination_head.is_some() {
-            let heads = self.heads.clone().unwrap_or(0..from.shape().heads);
-            builder = builder.heads(heads, self.destination_head.unwrap_or(0));
-        }
-        if let Some(cast) = self.cast {
-            builder = builder.cast(cast);
-        }
-        if let Some(backend) = self.backend {
-            builder = builder.backend(backend);
-        }
-        builder.build()
-    }
+    job::run(py, &steps, &Recipe::Convert(options), request, threads)
 }
 
 fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {

@@ -49,10 +49,9 @@ impl Refusal {
     pub fn in_layer(self, layer: usize, layers: usize) -> Self {
         if layers > 1 { self.about(format_args!("layer {layer}")) } else { self }
     }
-}
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
+    /// The library's error, in the words that `message` finds for it.
+    pub fn worded(error: &Error, message: fn(&Error) -> String) -> Self {
         let kind = match error {
             Error::BlockOutOfRange { .. } | Error::SlotOutOfRange { .. } | Error::HeadsOutOfRange { .. } => {
                 Self::Index
@@ -61,7 +60,13 @@ impl From<Error> for Refusal {
             Error::OutOfMemory { .. } => Self::Memory,
             _ => Self::Value,
         };
-        kind(crate::message::of(&error))
+        kind(message(error))
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::worded(&error, crate::message::of)
     }
 }
 

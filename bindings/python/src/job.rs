@@ -1,23 +1,28 @@
 //! Planning, checking and running all the layers of a call as one job.
 
-use kvpack::{Buffer, BufferMut, Format, Job, Plan, Request};
+use kvpack::{Buffer, BufferMut, Format, Job, Request};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::autograd;
 use crate::cache::Layer;
 use crate::error::{Refusal, Result};
+use crate::plans::Recipe;
 use crate::threads::Threads;
 
 /// One layer's work. The destination was opened for writing; in place, it has the source's memory.
 pub struct Step<'a> {
     pub source: &'a Layer,
     pub destination: &'a Layer,
-    /// The formats of those two, each in any layout that [`Layer::format_in`] gave.
-    pub formats: [Format; 2],
+    /// The destination's format, in any layout that [`Layer::format_in`] gave.
+    pub format: Format,
 }
 
 impl Step<'_> {
+    fn formats(&self) -> [&Format; 2] {
+        [&self.source.format, &self.format]
+    }
+
     fn is_in_place(&self) -> bool {
         self.source.starts() == self.destination.starts()
     }
@@ -29,21 +34,20 @@ impl Step<'_> {
     }
 }
 
-/// Runs the steps without the GIL. `plan` is called once for each run of layers with the same formats.
+/// Runs the steps without the GIL. Each run of layers with the same formats shares a plan.
 pub fn run(
     py: Python<'_>,
     steps: &[Step<'_>],
-    plan: impl Fn(Format, Format) -> kvpack::Result<Plan>,
+    recipe: &Recipe,
     request: Request<'_>,
     threads: Threads,
 ) -> Result<()> {
-    let in_layer = |layer| move |error| Refusal::from(error).in_layer(layer, steps.len());
-
     let mut plans = Vec::with_capacity(1);
     let mut layers = 0;
-    for alike in steps.chunk_by(|a, b| a.formats == b.formats) {
-        let [from, to] = alike[0].formats;
-        plans.push((plan(from, to).map_err(in_layer(layers))?, alike));
+    for alike in steps.chunk_by(|a, b| a.formats() == b.formats()) {
+        let plan =
+            recipe.plan(alike[0].formats()).map_err(|refusal| refusal.in_layer(layers, steps.len()))?;
+        plans.push((plan, alike));
         layers += alike.len();
     }
 
@@ -61,7 +65,7 @@ pub fn run(
             // SAFETY: as above, but they are only read.
             job.add(plan, unsafe { Buffer::from_raw(keys, values.map(<*mut _>::cast_const)) }, destination)
         };
-        added.map_err(in_layer(layer))?;
+        added.map_err(|error| Refusal::from(error).in_layer(layer, steps.len()))?;
     }
     // After the last check, so that a refusal bumps nothing, and before the first write, in case it raises.
     let written = PyList::empty(py);

@@ -15,8 +15,10 @@ mod method;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod pack;
+mod plans;
 mod tensor;
 mod threads;
+mod vllm_op;
 
 #[pyo3::pymodule]
 mod _native {
@@ -31,6 +33,7 @@ mod _native {
         convert::{Quantize, convert},
         engine::{heads_of_rank, vllm_layout},
         pack::{pack, unpack},
+        vllm_op::reshape_and_cache,
     };
 
     #[pymodule_export]

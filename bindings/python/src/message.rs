@@ -50,6 +50,23 @@ pub fn of(error: &Error) -> String {
     format!("{error}; {remedy}")
 }
 
+/// Why `reshape_and_cache` has no plan. It has none of the keywords that [`of`] advises.
+pub fn of_reshape_and_cache(error: &Error) -> String {
+    match *error {
+        Error::InvalidCast { from, to, .. } => format!(
+            "cannot convert {from} to {to} ({} to {}): key and value must have the caches' dtype or, with an fp8 \
+             kv_cache_dtype, be {WIDE}",
+            python_name(from),
+            python_name(to)
+        ),
+        Error::InvalidScale { half, .. } => format!("{error}; see {}_scale", &half[..1]),
+        Error::ShapeMismatch { dimension, from, to, .. } if dimension.contains("head") => {
+            format!("key and value have {from} heads but the caches have {to}")
+        }
+        _ => of(error),
+    }
+}
+
 const WIDE: &str = "float16, bfloat16 or float32";
 const HEADS: &str = "heads=range(start, stop) and destination_head";
 

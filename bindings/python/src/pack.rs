@@ -1,11 +1,12 @@
 //! Packing and unpacking vLLM's fused cache in place.
 
-use kvpack::{DType, Format, Layout, Plan, Request};
+use kvpack::{DType, Format, Layout, Request};
 use pyo3::prelude::*;
 
 use crate::cache::{Cache, Layer};
 use crate::error::{Result, refuse};
 use crate::job::{self, Step};
+use crate::plans::Recipe;
 use crate::tensor::Access;
 use crate::threads::Threads;
 use crate::{dtype, ids};
@@ -29,7 +30,7 @@ pub fn pack(
     threads: Threads,
 ) -> Result<()> {
     let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    in_place(cache, blocks, layout, tokens, key_dim, threads, Plan::pack)
+    in_place(cache, blocks, layout, tokens, key_dim, threads, &Recipe::Pack)
 }
 
 /// The inverse of `pack`: returns `blocks` from `layout` to plain order, in place.
@@ -45,7 +46,7 @@ pub fn unpack(
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
 ) -> Result<()> {
-    in_place(cache, blocks, layout, None, key_dim, threads, Plan::unpack)
+    in_place(cache, blocks, layout, None, key_dim, threads, &Recipe::Unpack)
 }
 
 fn in_place(
@@ -55,7 +56,7 @@ fn in_place(
     tokens: Option<usize>,
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
-    plan: fn(Format, Layout) -> kvpack::Result<Plan>,
+    recipe: &Recipe,
 ) -> Result<()> {
     let py = cache.py();
     let layout = (layout != "auto").then(|| layout.parse()).transpose()?;
@@ -66,11 +67,11 @@ fn in_place(
     let mut steps = Vec::with_capacity(layers.len());
     for (index, layer) in layers.iter().enumerate() {
         let packed = packed(layer, layout).map_err(|refusal| refusal.in_layer(index, layers.len()))?;
-        steps.push(Step { source: layer, destination: layer, formats: [layer.format, packed] });
+        steps.push(Step { source: layer, destination: layer, format: packed });
     }
     let request = Request::blocks(&blocks);
     let request = tokens.map_or(request, |tokens| request.with_tokens(tokens));
-    job::run(py, &steps, |plain, packed| plan(plain, packed.layout()), request, threads)
+    job::run(py, &steps, recipe, request, threads)
 }
 
 fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {

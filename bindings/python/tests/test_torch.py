@@ -192,6 +192,13 @@ def test_reshape_and_cache_quantizes(name, dtype, isa, layout):
     assert same_bytes(bits(cache), written(keys, values, layout))
 
 
+def test_reshape_and_cache_for_neon():
+    cache, arguments = op_arguments(isa="neon")
+    reshape_and_cache(**arguments)
+    layout = "bfmmla" if kvpack.vllm_layout("bf16", block_size=32, key_dim=32) == "bfmmla" else "vec"
+    assert same_bytes(bits(cache), written(arguments["key"], arguments["value"], layout))
+
+
 def test_reshape_and_cache_of_no_tokens():
     nothing = torch.zeros(0, 2, 32, dtype=torch.bfloat16)
     cache, arguments = op_arguments(key=nothing, value=nothing)
@@ -212,13 +219,39 @@ def test_reshape_and_cache_of_no_tokens():
         ({"slot_mapping": torch.arange(39)}, ValueError, "39 slots for 40 tokens"),
         ({"key": torch.zeros(40, 64)}, ValueError, "key has 2 axes"),
         ({"key": None}, TypeError, "key must be a tensor"),
+        ({"value": torch.zeros(40, 2, 32, requires_grad=True)}, ValueError, "^value: .*requires grad"),
+        ({"slot_mapping": torch.zeros(40)}, TypeError, "^slot_mapping: expected an int32"),
+        ({"value_cache": torch.zeros(2, 32, 32)}, ValueError, "value_cache has 3 axes"),
+        (
+            dict.fromkeys(["key", "value"], torch.zeros(40, 3, 32)),
+            ValueError,
+            "3 heads but the caches have 2",
+        ),
     ],
 )
 def test_reshape_and_cache_refuses(changes, exception, cause):
     cache, arguments = op_arguments(**changes)
-    with pytest.raises(exception, match=cause):
+    with pytest.raises(exception, match=cause) as caught:
         reshape_and_cache(**arguments)
     assert not cache.any()
+    assert not re.search("cast=|dtype=|heads=", str(caught.value)), "these are convert's arguments"
+
+
+def test_reshape_and_cache_marks_only_the_caches_as_written():
+    cache, arguments = op_arguments()
+    reshape_and_cache(**arguments)
+    assert cache._version > 0
+    assert arguments["key"]._version == 0
+
+
+def test_each_layers_scales_get_their_own_plan():
+    """There are more than are kept, and they come round in both directions."""
+    cache, arguments = op_arguments(torch.uint8, kv_cache_dtype="fp8")
+    for scale in [*range(1, 150), *range(150, 0, -1)]:
+        reshape_and_cache(**arguments, v_scale=scale)
+        values = arguments["value"].float() * (1 / torch.tensor(float(scale)))
+        halves = (half.to(torch.float8_e4m3fn) for half in (arguments["key"], values))
+        assert same_bytes(bits(cache), written(*halves, "vec")), scale
 
 
 def test_reshape_and_cache_has_vllms_signature():

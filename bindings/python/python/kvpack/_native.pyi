@@ -7,6 +7,7 @@ __all__ = [
     "Cache",
     "Quantize",
     "__version__",
+    "_reshape_and_cache",
     "backends",
     "convert",
     "enable_backend",
@@ -103,6 +104,16 @@ class Backend:
     @property
     def reason(self) -> str | None: ...
 
+def _reshape_and_cache(
+    key: _Tensor,
+    value: _Tensor,
+    key_cache: _Tensor,
+    value_cache: _Tensor,
+    slot_mapping: _Tensor,
+    layout: str | None,
+    fp8: tuple[str, float, float] | None,
+    /,
+) -> None: ...
 def backends() -> list[Backend]: ...
 def selected_backend() -> Backend: ...
 def enable_backend(name: str) -> Backend: ...

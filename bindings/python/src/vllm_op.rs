@@ -1,0 +1,73 @@
+//! The work of `kvpack.vllm.reshape_and_cache`, which runs for every layer of every decoded token.
+
+use kvpack::{Cast, DType, Format, Layout, Order, Request, Shape};
+use pyo3::prelude::*;
+
+use crate::cache::Layer;
+use crate::error::{Result, refuse, type_name};
+use crate::export::is_tensor;
+use crate::ids;
+use crate::job::{self, Step};
+use crate::plans::Recipe;
+use crate::tensor::{Access, Tensor};
+use crate::threads::Threads;
+
+/// `layout` is None for vLLM's `neon`. `fp8` is the caches' element type, the key's scale and the value's.
+#[pyfunction]
+#[pyo3(name = "_reshape_and_cache", signature = (key, value, key_cache, value_cache, slot_mapping, layout, fp8, /))]
+pub fn reshape_and_cache(
+    key: &Bound<'_, PyAny>,
+    value: &Bound<'_, PyAny>,
+    key_cache: &Bound<'_, PyAny>,
+    value_cache: &Bound<'_, PyAny>,
+    slot_mapping: &Bound<'_, PyAny>,
+    layout: Option<&str>,
+    fp8: Option<(Bound<'_, PyAny>, f32, f32)>,
+) -> Result<()> {
+    let py = key.py();
+    let stated = fp8.as_ref().map(|fp8| Result::Ok(fp8.0.extract::<&str>()?.parse()?)).transpose()?;
+    let cast = fp8.map(|(_, key_scale, value_scale)| Cast::Quantize { key_scale, value_scale });
+
+    let key = open("key", key, 3, Access::Read)?;
+    let slot_mapping = open("slot_mapping", slot_mapping, 1, Access::Read)?;
+    let (tokens, slots) = (key.axes()[0].len, slot_mapping.axes()[0].len);
+    if slots < tokens {
+        refuse!(Value, "slot_mapping has {slots} slots for {tokens} tokens");
+    }
+    if tokens == 0 {
+        return Ok(());
+    }
+    // Like vLLM's op, ignore the padding of a longer mapping.
+    let slots =
+        ids::from_tensor(&slot_mapping, tokens, Ok).map_err(|refusal| refusal.about("slot_mapping"))?;
+
+    let source = Layer::split(key, open("value", value, 3, Access::Read)?, Order::TokenMajor, None)
+        .map_err(|refusal| refusal.about("key and value"))?;
+    let key_cache = open("key_cache", key_cache, 4, Access::Write)?;
+    let value_cache = open("value_cache", value_cache, 4, Access::Write)?;
+    let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
+        .map_err(|refusal| refusal.about("the caches"))?;
+    let layout = layout.map_or_else(|| neon_layout(&caches.format), str::parse)?;
+    let packed = caches.format_in(layout).map_err(|refusal| refusal.about("the caches"))?;
+
+    let step = Step { source: &source, destination: &caches, format: packed };
+    job::run(py, &[step], &Recipe::ReshapeAndCache(cast), Request::slots(&slots), Threads::OpenMp)
+}
+
+fn open(name: &str, object: &Bound<'_, PyAny>, axes: usize, access: Access) -> Result<Tensor> {
+    if !is_tensor(object)? {
+        refuse!(Type, "{name} must be a tensor, not {}", type_name(object)?);
+    }
+    let tensor = Tensor::new(object, access).map_err(|refusal| refusal.about(name))?;
+    if tensor.axes().len() != axes {
+        refuse!(Value, "{name} has {} axes: expected {axes}", tensor.axes().len());
+    }
+    Ok(tensor)
+}
+
+/// `neon` names two layouts: which one depends on the dtype and the CPU.
+fn neon_layout(cache: &Format) -> kvpack::Result<Layout> {
+    let (dtype, shape) = (cache.dtype(), Shape { value_dim: cache.shape().key_dim, ..cache.shape() });
+    let is_bfmmla = dtype == DType::Bf16 && Layout::read_by_vllm(dtype, dtype, shape)? == Layout::Bfmmla;
+    Ok(if is_bfmmla { Layout::Bfmmla } else { Layout::Vec })
+}
