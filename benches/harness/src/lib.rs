@@ -21,7 +21,7 @@ pub use floor::Floor;
 pub use machine::{CpuCache, Machine};
 pub use memory::Arena;
 use memory::Memory;
-pub use race::{Bench, Entrant, Race, Rounds, Timing};
+pub use race::{Bench, Entrant, Race, Rounds, Timing, Touch};
 pub use recipe::{Form, Recipe, Side};
 use rig::Rig;
 pub use workload::{Model, Workload};

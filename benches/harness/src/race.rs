@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use kvpack::{Backend, Plan};
+use kvpack::{Backend, Layout, Plan};
 
 use crate::floor::{Loop, Span, Team};
-use crate::{Floor, Memory, Recipe, Result, Rig, Workload};
+use crate::{Case, Floor, Machine, Memory, Model, Recipe, Result, Rig, Workload};
 
 /// A cold workload's cache is at least this many times the size of the CPU's.
 const CACHE_MARGIN: usize = 4;
@@ -82,6 +82,10 @@ pub struct Timing {
     /// The range of the middle half of the times, as a share of the median.
     pub spread: f64,
 }
+
+/// The touch floor, for memory that a benchmark lays out itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Touch(Loop);
 
 impl Bench {
     /// A bench whose cold workloads do not fit a last-level cache of this size.
@@ -214,6 +218,31 @@ impl Race<'_> {
     }
 }
 
+impl Touch {
+    /// The loop that a race finds for packing the workload in place, on one thread.
+    pub fn tuned(workload: &Workload) -> Result<Self> {
+        let mut bench = Bench::new(Machine::detect().last_level_bytes(1));
+        bench.prepare(
+            Case::PACK_IN_PLACE.recipe(Model::QWEN3, Layout::Vec, workload.tokens),
+            workload,
+            &[],
+            1,
+        )?;
+        Ok(Self(bench.loops.into_values().next().expect("touch is the one floor in place")))
+    }
+
+    /// Inverts `len` bytes at each address.
+    ///
+    /// # Safety
+    ///
+    /// The blocks must be writable and distinct, and nothing else may use them.
+    pub unsafe fn run(self, blocks: impl Iterator<Item = *mut u8>, len: usize) {
+        let spans: Vec<_> = blocks.map(|to| Span { from: to, to, len }).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.0.run(&spans) }
+    }
+}
+
 impl Entrant {
     /// The name of the floor or backend.
     pub fn name(self) -> &'static str {
@@ -249,10 +278,7 @@ fn time<E>(hot: bool, mut run: impl FnMut() -> Result<(), E>) -> Result<Duration
 
 #[cfg(test)]
 mod tests {
-    use kvpack::Layout;
-
     use super::*;
-    use crate::{Case, Model};
 
     #[test]
     fn a_timed_run_that_is_refused_is_an_error() {
