@@ -1,0 +1,155 @@
+"""The other ways to pack a layer of Qwen3-0.6B's cache in place, and the memory floor.
+
+An entrant offers several ways to do the job, because which is fastest depends on the CPU.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import c_bool, c_int, c_size_t, c_void_p
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+HEADS, BLOCK_SIZE, HEAD_DIM = 8, 64, 128
+# The columns in a panel of `amx`.
+PANEL = 16
+
+# Changes the listed blocks of a layer.
+Run = Callable[[torch.Tensor, torch.Tensor], None]
+Ways = dict[str, Run]
+
+
+class UnavailableError(Exception):
+    """An entrant cannot run here."""
+
+
+def permuted(plain: torch.Tensor, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the keys and values of `[..., tokens, channels]`, with their axes in the packed order."""
+    keys, values = plain.chunk(2, dim=-1)
+    if layout == "vec":
+        return keys.mT, values
+    # A pair of channels moves as one element.
+    keys = keys.view(torch.int32).unflatten(-2, (-1, PANEL)).mT
+    return keys, values.unflatten(-1, (-1, PANEL)).unflatten(-3, (-1, 2)).movedim(-2, -4).mT
+
+
+def torch_ways(layout: str) -> Ways:
+    def destinations(layer: torch.Tensor) -> list[torch.Tensor]:
+        halves = zip(layer.flatten(2).chunk(2, dim=2), permuted(layer, layout), strict=True)
+        return [half.view(like.dtype).view(like.shape) for half, like in halves]
+
+    def at_once(layer: torch.Tensor, ids: torch.Tensor) -> None:
+        for to, half in zip(destinations(layer), permuted(layer.index_select(0, ids), layout), strict=True):
+            to[ids] = half
+
+    def by_block(layer: torch.Tensor, ids: torch.Tensor) -> None:
+        scratch = torch.empty_like(layer[0])
+        halves = list(zip(destinations(layer), permuted(scratch, layout), strict=True))
+        for block in ids.tolist():
+            scratch.copy_(layer[block])
+            for to, half in halves:
+                to[block].copy_(half)
+
+    return {"all blocks at once": at_once, "a block at a time": by_block}
+
+
+@cache
+def load(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UnavailableError(f"cannot load {path.name}") from error
+
+
+def call(
+    function: Callable[..., object], first: tuple[object, ...], layer: torch.Tensor, ids: torch.Tensor
+) -> None:
+    function(*first, c_void_p(layer.data_ptr()), c_void_p(ids.data_ptr()), c_size_t(len(ids)))
+
+
+def floor_ways(loops: Path, layers: int) -> Ways:
+    tune = load(loops).tune_touch
+    tune.restype = c_bool
+    if not tune(c_size_t(layers)):
+        raise UnavailableError("too little memory to tune it")
+    return {"touch": partial(call, load(loops).touch, ())}
+
+
+# libxsmm 2's numbers for its unary operations and element types.
+IDENTITY, NORM_TO_VNNI2, NORM_TO_NORMT = 1, 28, 29
+F32, BF16 = 1, 2
+
+
+class Shape(ctypes.Structure):
+    """`n` runs of `m` elements, which start `ldi` elements apart in the input."""
+
+    _fields_ = tuple((name, c_int) for name in ("m", "n", "ldi", "ldo", "input", "output", "compute"))
+
+
+# A call's operation, element type and four sizes, then where it reads and writes, counted in bf16 elements.
+Call = tuple[int, int, tuple[int, int, int, int], int, int]
+ROW, HALF = 2 * HEAD_DIM, BLOCK_SIZE * HEAD_DIM
+
+
+def copy(tokens: int, row: int, source: int, to: int) -> Call:
+    """Gathers the keys or values of `tokens`, which lie `row` elements apart."""
+    return IDENTITY, F32, (HEAD_DIM // 2, tokens, row // 2, HEAD_DIM // 2), source, to
+
+
+def packing(layout: str, tokens: int) -> Iterator[Call]:
+    for first in range(0, BLOCK_SIZE, tokens):
+        values = first * ROW + HEAD_DIM
+        if layout == "vec":
+            yield NORM_TO_NORMT, BF16, (HEAD_DIM, tokens, ROW, BLOCK_SIZE), first * ROW, first
+            yield copy(tokens, ROW, values, HALF + first * HEAD_DIM)
+            continue
+        for token in range(first, first + tokens, PANEL):
+            yield NORM_TO_NORMT, F32, (HEAD_DIM // 2, PANEL, ROW // 2, PANEL), token * ROW, token * HEAD_DIM
+        for channel in range(0, HEAD_DIM, PANEL):
+            to = HALF + channel * BLOCK_SIZE + first * PANEL
+            yield NORM_TO_VNNI2, BF16, (PANEL, tokens, ROW, PANEL), values + channel, to
+
+
+def passes(layout: str, tokens: int) -> Iterator[tuple[str, list[Call], list[Call]]]:
+    """No transform works in place, so a tile goes into scratch in one pass, and comes back in another."""
+    whole = [copy(tokens, HEAD_DIM, at, at) for at in range(0, 2 * HALF, tokens * HEAD_DIM)]
+    yield "copy, then pack", whole, list(packing(layout, tokens))
+    yield "pack, then copy", list(packing(layout, tokens)), whole
+    if layout == "vec":
+        # Once neighbouring tokens are paired, the keys take the faster transpose of 4-byte elements.
+        there: list[Call] = []
+        for first in range(0, BLOCK_SIZE, tokens):
+            there.append(
+                (NORM_TO_VNNI2, BF16, (HEAD_DIM, tokens, ROW, HEAD_DIM), first * ROW, first * HEAD_DIM)
+            )
+            there.append(copy(tokens, ROW, first * ROW + HEAD_DIM, HALF + first * HEAD_DIM))
+        sizes = tokens, BLOCK_SIZE // 2, HEAD_DIM, BLOCK_SIZE // 2
+        back = [(NORM_TO_NORMT, F32, sizes, 2 * at, at * BLOCK_SIZE) for at in range(0, HEAD_DIM, tokens)]
+        yield "pair, then transpose", there, back + whole[len(whole) // 2 :]
+
+
+def libxsmm_ways(loops: Path, library: Path, layout: str) -> Ways:
+    dispatch = getattr(load(library), "libxsmm_dispatch_meltw_unary", None)
+    if dispatch is None or not hasattr(load(library), "libxsmm_create_meltw_unary_shape"):
+        raise UnavailableError(f"{library.name} is not libxsmm 2")
+    dispatch.restype = c_size_t
+
+    def kernel(operation: int, dtype: int, sizes: tuple[int, ...]) -> int:
+        if address := dispatch(operation, Shape(*sizes, dtype, dtype, dtype), 0):
+            return address
+        raise UnavailableError("it has no kernel for this CPU")
+
+    ways: Ways = {}
+    for tokens in (16, 32, 64):
+        for name, there, back in passes(layout, tokens):
+            steps = [
+                (kernel(operation, dtype, sizes), 2 * (reads + source), 2 * (writes + to))
+                for calls, reads, writes in [(there, 0, 2 * HALF), (back, 2 * HALF, 0)]
+                for operation, dtype, sizes, source, to in calls
+            ]
+            table = (c_size_t * 3 * len(steps))(*steps)
+            for prefetch in (False, True):
+                run = partial(call, load(loops).transform, (table, c_size_t(len(steps)), prefetch))
+                ways[f"{name}, {tokens} rows a call{', prefetching' * prefetch}"] = run
+    return ways
