@@ -1,108 +1,82 @@
 #!/usr/bin/env python3
-"""Draws the README's chart from a record of `kvpack bench --json`. Needs matplotlib 3.7."""
+"""Draws the README's chart from the last run of `against_vllm.py` in a machine's record."""
 
 import argparse
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from html import escape
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.patches import Patch
+Row = dict[str, Any]
 
 # Mid tones on no background, so that one file reads on light and dark pages.
-INK = "#768390"
-LAYOUT_COLOURS = {"vec": "#3987e5", "amx": "#d9822b"}
-
-# Each panel's case, floor and title.
-PANELS = [
-    ("pack-in-place", "touch", "In place, against touching the same bytes"),
-    ("pack", "memcpy", "Out of place, against memcpy"),
-]
-ROW = 0.38
-
-
-@dataclass(frozen=True)
-class Bar:
-    backend: str
-    layout: str
-    share: float
-    gb_per_s: float
+INK, ACCENT = "#747f8b", "#3183e0"
+ENTRANTS = {
+    "vllm": ("vLLM's packer", f'fill="{INK}"'),
+    "torch": ("torch's permute", f'fill="{INK}"'),
+    "libxsmm": ("libxsmm", f'fill="{INK}"'),
+    "kvpack": ("kvpack", f'fill="{ACCENT}"'),
+    "floor": ("memory floor", f'fill="none" stroke="{INK}"'),
+}
+# In pixels: the column of names, a layout's panel, its longest bar, the first bar's top, and a row.
+NAMES, PANEL, LONGEST, TOP, ROW = 120, 300, 240, 80, 26
 
 
-def long_results(record: dict[str, Any], case: str) -> list[dict[str, Any]]:
-    return [
-        result
-        for result in record["results"]
-        if (result["case"], result["workload"], result["threads"]) == (case, "long", 1)
-        and result["layout"] in LAYOUT_COLOURS
-    ]
+def last_run(record: str) -> tuple[Row, list[Row]]:
+    """A run is a header, which has no case or step, and then its rows."""
+    runs: list[tuple[Row, list[Row]]] = []
+    for line in map(json.loads, record.splitlines()):
+        if not line.keys() & {"case", "step"}:
+            runs.append((line, []))
+        elif runs and line.get("case") == "peers":
+            runs[-1][1].append(line)
+    for header, rows in reversed(runs):
+        if rows:
+            return header, rows
+    raise ValueError("it has no run with peers")
 
 
-def bars_of(record: dict[str, Any], case: str, floor: str) -> list[Bar]:
-    bars = [
-        Bar(backend["name"], result["layout"], backend["share_of"][floor], backend["gb_per_s"])
-        for result in long_results(record, case)
-        for backend in result["backends"]
-        if not backend["emulated"]
-    ]
-    if not bars:
-        raise ValueError(f"it has no native one-thread result for {case} on the long workload")
-    return bars
+def text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words, quote=False)}</text>'.replace(" >", ">", 1)
 
 
-def draw_panel(axes: Axes, bars: list[Bar], floor: str, title: str, longest: float) -> None:
-    backends = list(dict.fromkeys(bar.backend for bar in bars))
-    for bar in bars:
-        y = backends.index(bar.backend) + (list(LAYOUT_COLOURS).index(bar.layout) - 0.5) * ROW
-        axes.barh(y, bar.share, height=0.88 * ROW, color=LAYOUT_COLOURS[bar.layout])
-        # The figures stand in a column, clear of the bars and the floor's line.
-        axes.text(1.04 * longest, y, f"{bar.share:.2f}", va="center", weight="bold")
-        axes.text(1.56 * longest, y, f"{bar.gb_per_s:.1f} GB/s", va="center", ha="right")
-    axes.axvline(1, color=INK, linestyle="--", linewidth=1)
-    axes.set_title(title, loc="left", fontsize=11)
-    axes.set_xlim(0, 1.58 * longest)
-    axes.set_xticks([0, 0.5, 1], ["0", "0.5", floor])
-    axes.set_yticks(range(len(backends)), backends)
-    axes.set_ylim(len(backends) - 0.5, -0.5)
-    axes.tick_params(length=0, colors=INK)
-    axes.set_frame_on(False)
-
-
-def draw(record: dict[str, Any]) -> Figure:
-    if record["build"]["profile"] != "release":
-        raise ValueError("it was taken with a debug build")
-    panels = [(bars_of(record, case, floor), floor, title) for case, floor, title in PANELS]
-    longest = max(1.0, *(bar.share for bars, _, _ in panels for bar in bars))
-
-    spacing = ConstrainedLayoutEngine(wspace=0.08, h_pad=0.08)
-    figure = Figure(figsize=(9, 1.8 + 0.28 * len(panels[0][0])), layout=spacing)
-    for index, panel in enumerate(panels):
-        draw_panel(figure.add_subplot(1, len(panels), index + 1), *panel, longest)
-    result = long_results(record, PANELS[0][0])[0]
-    figure.suptitle(
-        f"Packing {result['tokens']:,} tokens ({result['bytes'] >> 20:,} MiB) on one thread\n"
-        f"{record['machine']['cpu']}",
-        weight="bold",
+def draw(header: Row, rows: list[Row]) -> Iterator[str]:
+    layouts = list(dict.fromkeys(row["layout"] for row in rows))
+    fastest = max(rows, key=lambda row: row.get("gb_per_s", 0))
+    width, height = NAMES + PANEL * len(layouts), TOP + ROW * len(ENTRANTS)
+    bold = 'font-weight="bold"'
+    emphasis = {"kvpack": f'{bold} fill="{ACCENT}"'}
+    job = f"{fastest['tokens']:,} tokens ({fastest['bytes'] >> 20:,} MiB)"
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="14" fill="{INK}">'
     )
-    keys = [Patch(color=colour, label=f"{layout} layout") for layout, colour in LAYOUT_COLOURS.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    return figure
+    yield text(0, 16, f"Packing {job} in place on one thread, in GB/s", f'{bold} font-size="16"')
+    yield text(0, 38, f"{header['cpu']}, kvpack's {header['backend']} backend, vLLM {header['vllm']}")
+    for index, layout in enumerate(layouts):
+        yield text(NAMES + index * PANEL, TOP - 10, f"{layout} layout", bold)
+    for index, (entrant, (name, _)) in enumerate(ENTRANTS.items()):
+        yield text(0, TOP + index * ROW + 14, name, emphasis.get(entrant, ""))
+    for row in rows:
+        entrant = row["entrant"]
+        x, y = NAMES + layouts.index(row["layout"]) * PANEL, TOP + list(ENTRANTS).index(entrant) * ROW
+        if "skipped" in row:
+            yield text(x, y + 14, f"skipped: {row['skipped']}", 'font-size="12" font-style="italic"')
+            continue
+        length = LONGEST * row["gb_per_s"] / fastest["gb_per_s"]
+        yield f'<rect x="{x}" y="{y}" width="{length:.1f}" height="18" rx="2" {ENTRANTS[entrant][1]}/>'
+        yield text(x + length + 6, y + 14, f"{row['gb_per_s']:.1f}", emphasis.get(entrant, ""))
+    yield "</svg>\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("record", type=Path, help="the JSON record to read")
+    parser.add_argument("record", type=Path, help="the JSON Lines to read, as in benches/records/")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
-    # With a fixed salt and no date, the same record gives the same file.
-    matplotlib.rcParams.update({"text.color": INK, "svg.hashsalt": "kvpack"})
     try:
-        figure = draw(json.loads(args.record.read_text()))
-        figure.savefig(args.chart, transparent=True, metadata={"Date": None})
+        args.chart.write_text("\n".join(draw(*last_run(args.record.read_text()))))
     except KeyError as error:
         parser.error(f"cannot draw {args.record}: it has no field {error}")
     except (OSError, ValueError) as error:
