@@ -63,8 +63,6 @@ pub const SCHEDULED_TILE_BYTES: usize = 512 << 10;
 pub const CELL_TOKENS: usize = 8;
 /// Enough for a model whose layers differ, packed and unpacked.
 pub const KEPT_SCHEDULES: usize = 16;
-/// Fewer tokens than this are written an element at a time sooner than their patches are read back.
-pub const WIDEN_FROM_TOKENS: usize = 8;
 /// A transpose reads many rows, and comes back to each line several times. Rows further apart than this share
 /// too few sets of the first-level cache for their lines to still be there, so they are gathered first.
 pub const MAX_TRANSPOSED_STRIDE: usize = 1024;

@@ -26,7 +26,8 @@ pub const LINE: usize = 64;
 
 /// The caller ensures that it can run, and that the rows are valid.
 pub type RowsKernel = unsafe fn(&Rows, &mut Traffic);
-/// The caller ensures that it can run, and that the area is valid and consists of whole patches.
+/// The caller ensures that it can run, and that the area is valid and consists of whole patches, each of which
+/// starts on a panel and a group or stays within one.
 pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
 /// Streams out up to so many of the traffic's bursts. The caller ensures that the CPU has its features.
 pub type Sender = unsafe fn(&mut Traffic, usize);

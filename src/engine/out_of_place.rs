@@ -1,26 +1,22 @@
 //! Tiles that are written from other memory.
 
-use std::ops::Range;
-
 use super::route::Stage;
 use super::side::Side;
 use super::steps::rows;
 use super::{Mover, Store, Tile};
 use crate::arch::{Area, Grid, Kernels, LINE, RowsKernel, ShuffleKernel};
 use crate::format::{Format, Half};
-use crate::pattern::{Direction, Pattern};
-use crate::tuning::{MAX_TRANSPOSED_STRIDE, WIDEN_FROM_TOKENS};
+use crate::pattern::Pattern;
+use crate::tuning::MAX_TRANSPOSED_STRIDE;
 
 /// The way that a route's keys, or its values, are written from other memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Outlet {
     /// Whether a shuffle may read the source's own rows.
-    reads_source: bool,
+    pub reads_source: bool,
     /// The tokens that are emitted at a time. Smaller source blocks that hold whole patches need no gathering.
     tokens: usize,
     streamer: Option<Streamer>,
-    /// The destination as a source, if patches can read it back.
-    reread: Option<Side>,
 }
 
 /// A kernel with streaming stores of its own. Without one, a finished image is drained, at any alignment.
@@ -31,14 +27,7 @@ enum Streamer {
 }
 
 impl Outlet {
-    pub fn choose(
-        kernels: &Kernels,
-        from: &Format,
-        to: &Format,
-        half: Half,
-        source: &Side,
-        destination: &Side,
-    ) -> Self {
+    pub fn choose(kernels: &Kernels, from: &Format, to: &Format, source: &Side, destination: &Side) -> Self {
         let only_copies = source.is_rows() && from.dtype() == to.dtype();
         let is_too_tall =
             destination.arrangement.pattern == Pattern::TRANSPOSED && source.stride > MAX_TRANSPOSED_STRIDE;
@@ -53,13 +42,7 @@ impl Outlet {
             _ => None,
         };
         let tokens = if only_copies && holds_patches { from.shape().block_size } else { usize::MAX };
-        let reread = destination.shuffle.map(|_| Side::new(kernels, to, half, Direction::Unpack));
-        Self {
-            reads_source: !is_too_tall,
-            tokens,
-            streamer,
-            reread: reread.filter(|side| side.shuffle.is_some()),
-        }
+        Self { reads_source: !is_too_tall, tokens, streamer }
     }
 }
 
@@ -150,48 +133,10 @@ impl Mover<'_> {
             if side.is_rows() {
                 return self.gather(tile, half, side.grid(start).skip(tile.tokens.start));
             }
-            let is_ragged = (tile.tokens.start | tile.tokens.end) & (side.patch_tokens() - 1) != 0;
-            if let Some(reread) = &tile.route.outlets[half].reread
-                && is_ragged
-                && tile.tokens.len() >= WIDEN_FROM_TOKENS.max(side.patch_tokens() / 2)
-            {
-                return self.write_widened(tile, half, reread);
-            }
             for chunk in emitted(tile, half) {
                 let rows = self.rows_to_emit(&chunk, half);
                 self.emit(&chunk, half, rows, start);
             }
-        }
-    }
-
-    /// Writes tokens that fill only some of their first or last patch. The rest of those patches is unpacked around
-    /// them and written back as it was, which masks the edges with no kernel of its own.
-    ///
-    /// # Safety
-    ///
-    /// The tile must be valid and prepared, and apart from its source. No other thread may use those patches.
-    unsafe fn write_widened(&mut self, tile: &Tile, half: Half, reread: &Side) {
-        let (side, Range { start, end }) = (&tile.route.destination[half], tile.tokens.clone());
-        let (mask, narrow) =
-            (side.patch_tokens() - 1, reread.narrow_shuffle.map_or(0, |shuffle| shuffle.tokens - 1));
-        let wide = Tile { tokens: start & !mask..(end + mask) & !mask, ..*tile };
-        let (rows, packed) =
-            (self.claim(&wide, Stage::Gathered, side.row_bytes()), tile.destination_start(half));
-        let area =
-            Area { packed: side.grid(packed), rows, tokens: wide.tokens.clone(), channels: side.channels };
-        let edges = [
-            area.tokens.start..area.tokens.end.min((start + narrow) & !narrow),
-            area.tokens.start.max(end & !narrow)..area.tokens.end,
-        ];
-        // SAFETY: patches divide the block and its chunks, so the widened tokens are in the tile and fit the stage.
-        unsafe {
-            for (edge, is_kept) in edges.into_iter().zip([area.tokens.start < start, end < area.tokens.end]) {
-                if is_kept {
-                    self.shuffle(tile, reread, &area.only(edge));
-                }
-            }
-            self.gather(tile, half, rows.skip(start - area.tokens.start));
-            self.emit(&wide, half, rows, packed);
         }
     }
 

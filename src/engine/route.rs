@@ -75,13 +75,16 @@ impl Route {
         let gathered = if to.is_packed() { keys.max(values) } else { 0 };
         let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
+        let outlets =
+            Half::BOTH.map(|half| Outlet::choose(kernels, &from, &to, &source[half], &destination[half]));
+        let goes_straight = out_of_place == block_size && outlets.iter().all(|outlet| outlet.reads_source);
         let schedule = |in_place| Geometry::new(&from, &to, source, destination, in_place).map(Schedule::of);
         Self {
             in_place: Cut::new(in_place, [keys, values, 0, 0], schedule(true)),
             out_of_place: Cut::new(
                 out_of_place,
                 [keys, values, gathered, uncast],
-                if out_of_place == block_size { schedule(false) } else { None },
+                if goes_straight { schedule(false) } else { None },
             ),
             convert: if from.dtype() == to.dtype() {
                 kernels.copy
@@ -92,8 +95,7 @@ impl Route {
             turns: Half::BOTH.map(|half| {
                 Turn::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),
-            outlets: Half::BOTH
-                .map(|half| Outlet::choose(kernels, &from, &to, half, &source[half], &destination[half])),
+            outlets,
             from,
             to,
             is_reference,

@@ -3,11 +3,14 @@
 //! Keys and values each pass through plain rows: they are *gathered* from the source (unshuffled, cast, and
 //! padded with zeros), and then *emitted* in the destination's pattern. A step with nothing to do is left out.
 
+use std::ops::Range;
+
 use super::route::Stage;
 use super::side::Side;
 use super::{Mover, Tile};
-use crate::arch::{Area, Grid, Rows, Shuffle};
+use crate::arch::{Area, Grid, Rows};
 use crate::format::Half;
+use crate::pattern::Axis;
 
 impl Mover<'_> {
     /// Fills `to` with a row for each of the tile's tokens, in the destination's type.
@@ -68,47 +71,47 @@ impl Mover<'_> {
         }
     }
 
-    /// Gives the area to the side's patches, as far as they cover it, and the rest to the kernel for edges.
+    /// Moves an area, and no byte outside it: another thread may be writing the neighbouring slots.
     ///
     /// # Safety
     ///
     /// The tile must be prepared, and the area valid and of one of its sides.
-    pub(super) unsafe fn shuffle(&mut self, tile: &Tile, side: &Side, area: &Area) {
-        // SAFETY: each kernel is the side's, and is given some of the area.
-        unsafe {
-            for edge in self.shuffle_patches(side.shuffle, area) {
-                for rest in self.shuffle_patches(side.narrow_shuffle, &edge) {
-                    (tile.route.kernels.edge)(side.arrangement, &rest, &mut self.traffic);
-                }
-            }
+    unsafe fn shuffle(&mut self, tile: &Tile, side: &Side, area: &Area) {
+        let (pattern, Range { start, end }) = (side.arrangement.pattern, area.tokens.clone());
+        // A patch may start on any whole panel or group, or anywhere if it stays within one.
+        let mask =
+            if pattern.columns == Axis::Tokens { pattern.width.unwrap_or(1) } else { pattern.group } - 1;
+        let first = end.min((start + mask) & !mask);
+        let last = first.max(end & !mask);
+        for tokens in [start..first, first..last, last..end].into_iter().filter(|tokens| !tokens.is_empty()) {
+            // SAFETY: these are some of the area's tokens, which are whole panels or groups, or within one.
+            unsafe { self.cover(tile, side, &area.only(tokens)) };
         }
     }
 
-    /// Moves the whole patches of an area, and gives what is left before and after them.
+    /// Covers an area with the widest patches that fit, of which the last steps back to end with it. That moves some
+    /// tokens twice, and needs no masks. Too few tokens for any patch go to the kernel for edges.
     ///
     /// # Safety
     ///
-    /// The shuffle must be able to run, and the area must be valid, with channels that its patches divide.
+    /// As for [`shuffle`](Self::shuffle), and the tokens must be whole panels or groups, or lie within one.
     #[inline]
-    unsafe fn shuffle_patches<'b>(
-        &mut self,
-        shuffle: Option<&Shuffle>,
-        area: &'b Area,
-    ) -> impl Iterator<Item = Area> + use<'b> {
-        let (start, end) = (area.tokens.start, area.tokens.end);
-        let mut patched = end..end;
-        if let Some(shuffle) = shuffle {
-            let mask = shuffle.tokens - 1;
-            if (start + mask) & !mask < end & !mask {
-                patched = (start + mask) & !mask..end & !mask;
-                // SAFETY: the tokens are in the area, and start and end on a patch.
-                unsafe { (shuffle.run)(&area.only(patched.clone()), &mut self.traffic) };
+    unsafe fn cover(&mut self, tile: &Tile, side: &Side, area: &Area) {
+        let (Range { start, end }, count) = (area.tokens.clone(), area.tokens.len());
+        let fitting =
+            [side.shuffle, side.narrow_shuffle].into_iter().flatten().find(|shuffle| shuffle.tokens <= count);
+        // SAFETY: each kernel is the side's, and each patch is within the area and starts where one may.
+        unsafe {
+            let Some(shuffle) = fitting else {
+                return (tile.route.kernels.edge)(side.arrangement, area, &mut self.traffic);
+            };
+            let rest = count & (shuffle.tokens - 1);
+            (shuffle.run)(&area.only(start..end - rest), &mut self.traffic);
+            if rest > 0 {
+                let last = side.narrow_shuffle.filter(|narrow| rest <= narrow.tokens).unwrap_or(shuffle);
+                (last.run)(&area.only(end - last.tokens..end), &mut self.traffic);
             }
         }
-        [start..patched.start, patched.end..end]
-            .into_iter()
-            .filter(|edge| !edge.is_empty())
-            .map(|edge| area.only(edge))
     }
 }
 

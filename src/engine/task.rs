@@ -30,7 +30,7 @@ pub enum Store {
 /// Fill `tokens` of one destination tile: `live` of them from the source, and the rest with zeros.
 ///
 /// It is *valid* if its buffers hold the route's formats, its blocks, heads and tokens are within those, and no
-/// other thread uses the patches that it writes or writes what it reads.
+/// other thread uses what it writes or writes what it reads.
 #[derive(Debug)]
 pub struct Tile<'a> {
     pub route: &'a Route,

@@ -12,7 +12,7 @@ pub const TESTS: Tests<fn(Backend)> = named![
     packing,
     unpacking,
     scheduled_tiles,
-    widened_slots,
+    ragged_slots,
     long_tiles,
     casting,
     partial_blocks_and_slots,
@@ -88,12 +88,12 @@ fn scheduled_tiles(backend: Backend) {
 }
 
 /// Runs that start or end inside a patch, whose other slots must keep their bytes.
-fn widened_slots(backend: Backend) {
+fn ragged_slots(backend: Backend) {
     for (dtype, layout) in
         [(Bf16, Layout::Vec), (Bf16, Layout::Amx), (Bits8, Layout::Vec), (Bits8, Layout::AmxFp8)]
     {
         let packed = Cache::fused(dtype, Shape::unpaged(64, 1, 32)).with_layout(layout);
-        for slots in [0..63, 1..64, 5..55, 9..27, 23..41, 33..42] {
+        for slots in [0..63, 1..64, 5..55, 9..27, 23..41, 33..42, 3..14, 17..50] {
             let source = Cache::fused(dtype, Shape::unpaged(slots.clone().count(), 1, 32));
             at_both_ends(backend, &Case::new(source, packed, Target::Slots(slots.collect())));
         }

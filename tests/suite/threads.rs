@@ -1,8 +1,9 @@
 //! The rules of `Job::split` and `Job::run_on_threads`.
 
-use std::{fs, io, mem, thread};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::{fs, io, mem, ptr, thread};
 
-use kvpack::{Backend, DType, Job, Layout, Request, Shape};
+use kvpack::{Backend, BufferMut, DType, Format, Job, Layout, Order, Plan, Request, Shape};
 use kvpack_model::{Cache, Case, Runner, Target, buffer_mut};
 
 use crate::{Tests, child, named};
@@ -11,6 +12,7 @@ pub const TESTS: Tests<fn()> = named![
     only_large_jobs_are_split,
     every_count_gives_the_same_bytes,
     callers_can_share_the_pool,
+    calls_may_share_a_block_by_slots,
     threads_start_only_when_asked_and_worthwhile,
     a_pinned_caller_works_alone_and_stays_pinned,
     a_forked_child_can_pack,
@@ -91,6 +93,35 @@ fn callers_can_share_the_pool() {
             scope.spawn(move || (0..4).for_each(|_| large(Runner::Pool(threads)).assert_right(BACKEND)));
         }
     });
+}
+
+/// C has no borrow checker, and an engine may give each of its threads some of a batch's tokens.
+fn calls_may_share_a_block_by_slots() {
+    let plain = Format::fused(DType::Bits16, Shape::unpaged(64, 1, 64), Order::HeadMajor).unwrap();
+    let backend =
+        Backend::ALL.iter().find(|backend| backend.available().is_ok() && !backend.is_emulated()).unwrap();
+    for layout in [Layout::Vec, Layout::Amx] {
+        let plan =
+            Plan::builder(plain, plain.with_layout(layout).unwrap()).backend(*backend).build().unwrap();
+        let cache = Vec::from_iter((0..plain.elements()).map(|_| AtomicU16::new(0)));
+        let write = |slots: Vec<i64>, mark: u16| {
+            for value in (mark..).step_by(2).take(2000) {
+                let bytes =
+                    ptr::slice_from_raw_parts_mut(cache.as_ptr().cast::<u8>().cast_mut(), 2 * cache.len());
+                // SAFETY: atomics may be written through a shared pointer, and the threads write different slots.
+                let destination = unsafe { BufferMut::from_raw(bytes, None) };
+                plan.run(&vec![value; cache.len()], destination, Request::slots(&slots)).unwrap();
+                // The first key of the slot next to the other thread's.
+                let slot = 19 + usize::from(mark);
+                let at = if layout == Layout::Vec { slot } else { 16 * 64 + 2 * (slot - 16) };
+                assert_eq!(cache[at].load(Ordering::Relaxed), value, "another call wrote over slot {slot}");
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| write((0..21).collect(), 1));
+            write((21..50).collect(), 2);
+        });
+    }
 }
 
 fn threads_start_only_when_asked_and_worthwhile() {

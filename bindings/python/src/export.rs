@@ -128,6 +128,8 @@ fn from_torch(tensor: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
     );
     if !is_on_the_cpu {
         check_device(tensor)?;
+        // Asking ran Python, which ends a loan.
+        return export.and_then(|_| share(tensor, access, false));
     }
     export
 }

@@ -4,7 +4,7 @@ use kvpack::{Cast, DType, Format, Layout, Order, Request, Shape};
 use pyo3::prelude::*;
 
 use crate::cache::Layer;
-use crate::error::{Result, refuse, type_name};
+use crate::error::{Refusal, Result, refuse, type_name};
 use crate::export::is_tensor;
 use crate::ids;
 use crate::job::{self, Step};
@@ -28,8 +28,12 @@ pub fn reshape_and_cache(
     let stated = fp8.as_ref().map(|fp8| Result::Ok(fp8.0.extract::<&str>()?.parse()?)).transpose()?;
     let cast = fp8.map(|(_, key_scale, value_scale)| Cast::Quantize { key_scale, value_scale });
 
-    let key = open("key", key, 3, Access::Read)?;
-    let slot_mapping = open("slot_mapping", slot_mapping, 1, Access::Read)?;
+    let key = match open("key", key, Some(3), Access::Read) {
+        // A batch without tokens may come as a tensor that has no memory to share.
+        Err(refusal) if !matches!(refusal, Refusal::Python(_)) && has_no_tokens(key)? => return Ok(()),
+        key => key?,
+    };
+    let slot_mapping = open("slot_mapping", slot_mapping, Some(1), Access::Read)?;
     let (tokens, slots) = (key.axes()[0].len, slot_mapping.axes()[0].len);
     if slots < tokens {
         refuse!(Value, "slot_mapping has {slots} slots for {tokens} tokens");
@@ -41,10 +45,10 @@ pub fn reshape_and_cache(
     let slots =
         ids::from_tensor(&slot_mapping, tokens, Ok).map_err(|refusal| refusal.about("slot_mapping"))?;
 
-    let source = Layer::split(key, open("value", value, 3, Access::Read)?, Order::TokenMajor, None)
+    let source = Layer::split(key, open("value", value, None, Access::Read)?, Order::TokenMajor, None)
         .map_err(|refusal| refusal.about("key and value"))?;
-    let key_cache = open("key_cache", key_cache, 4, Access::Write)?;
-    let value_cache = open("value_cache", value_cache, 4, Access::Write)?;
+    let key_cache = open("key_cache", key_cache, Some(4), Access::Write)?;
+    let value_cache = open("value_cache", value_cache, None, Access::Write)?;
     let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
         .map_err(|refusal| refusal.about("the caches"))?;
     let layout = layout.map_or_else(|| neon_layout(&caches.format), str::parse)?;
@@ -54,15 +58,20 @@ pub fn reshape_and_cache(
     job::run(py, &[step], &Recipe::ReshapeAndCache(cast), Request::slots(&slots), Threads::OpenMp)
 }
 
-fn open(name: &str, object: &Bound<'_, PyAny>, axes: usize, access: Access) -> Result<Tensor> {
+fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {
     if !is_tensor(object)? {
         refuse!(Type, "{name} must be a tensor, not {}", type_name(object)?);
     }
     let tensor = Tensor::new(object, access).map_err(|refusal| refusal.about(name))?;
-    if tensor.axes().len() != axes {
+    if let Some(axes) = axes.filter(|&axes| axes != tensor.axes().len()) {
         refuse!(Value, "{name} has {} axes: expected {axes}", tensor.axes().len());
     }
     Ok(tensor)
+}
+
+fn has_no_tokens(key: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let shape = key.getattr_opt("shape")?.map(|shape| shape.extract::<Vec<usize>>()).transpose()?;
+    Ok(matches!(shape.as_deref(), Some([0, _, _])))
 }
 
 /// `neon` names two layouts: which one depends on the dtype and the CPU.

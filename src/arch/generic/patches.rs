@@ -62,7 +62,7 @@ pub unsafe fn patches<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut T
 #[inline(always)]
 unsafe fn each_patch<P: Patch, const STREAM: bool>(area: &Area, mut pulse: impl Pulse) {
     let Area { packed, rows, tokens: std::ops::Range { start, end }, channels } = *area;
-    debug_assert!((start | end).is_multiple_of(P::TOKENS) && channels.is_multiple_of(P::CHANNELS));
+    debug_assert!((end - start).is_multiple_of(P::TOKENS) && channels.is_multiple_of(P::CHANNELS));
     debug_assert!(!STREAM || packed.is_aligned());
     let beats = (P::TOKENS * P::CHANNELS * P::SIZE).div_ceil(BEAT_SHUFFLED);
     // A patch is whole panels or groups wide, so each is as far from the last.

@@ -68,7 +68,7 @@ impl Fetch {
 
     /// Spreads what is wanted over so many beats or, given none, over about as many as it takes to move it.
     pub(super) fn start(&mut self, beats: usize, most_turns: usize) {
-        let wanted = &mut self.queue[..self.waiting];
+        let wanted @ [_, ..] = &mut self.queue[..self.waiting] else { return };
         wanted.reverse();
         let bytes: usize = wanted.iter().map(|(runs, _)| runs.len * runs.count).sum();
         let steps = STEPS_IN_A_TURN * if beats == 0 { bytes.div_ceil(LINE * 3 / 2).max(1) } else { beats };
@@ -97,7 +97,7 @@ impl Fetch {
     #[inline(always)]
     pub(super) fn take(&mut self, beats: usize) -> Option<Strands> {
         let strands = self.strands;
-        let distance = beats * strands.pace * STEPS_IN_A_TURN * strands.step;
+        let distance = beats.saturating_mul(strands.pace * STEPS_IN_A_TURN * strands.step);
         if distance > 0 {
             // A step is rounded up, so the last of a run goes a little too far.
             if distance > self.cursor.end.addr() - strands.at.addr() + self.cursor.len() / 16 {

@@ -3,7 +3,7 @@
 use super::geometry::{Cell, Geometry, Memory, Step};
 
 /// A bit for each cell.
-type Cells = u128;
+type Cells = u64;
 
 fn members(mut cells: Cells) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -16,11 +16,16 @@ fn members(mut cells: Cells) -> impl Iterator<Item = usize> {
 /// Moves every cell whose place is clear. When there is none, it saves whatever lets the most move for its size.
 pub fn steps(geometry: &Geometry) -> Vec<Step> {
     let cells = geometry.cells();
-    let mut owners = vec![0; geometry.lane_count()];
+    let mut owners = vec![None; geometry.lane_count()];
     for (index, cell) in cells.iter().enumerate() {
-        geometry.lanes(Memory::Source, cell).for_each(|lane| owners[lane] = 1 << index);
+        geometry.lanes(Memory::Source, cell).for_each(|lane| owners[lane] = Some(index as u8));
     }
-    let in_the_way = |cell| geometry.lanes(Memory::Destination, cell).fold(0, |all, lane| all | owners[lane]);
+    let in_the_way = |cell| {
+        geometry
+            .lanes(Memory::Destination, cell)
+            .filter_map(|lane| owners[lane])
+            .fold(0, |all, owner| all | 1 << owner)
+    };
     let blockers: Vec<Cells> = cells.iter().map(in_the_way).collect();
     let clear = |waiting, unread: Cells| -> Cells {
         members(waiting).filter(|&cell| blockers[cell] & unread == 0).map(|cell| 1 << cell).sum()
@@ -46,10 +51,14 @@ pub fn steps(geometry: &Geometry) -> Vec<Step> {
             // The 1 favours the smaller of two that free nothing.
             (size(unread & !saved & !left) + 1) as f32 / size(saved) as f32
         };
-        let candidates =
-            members(waiting).map(|cell| blockers[cell] & unread).map(|saved| (saved, worth(saved)));
-        let (saved, _) =
-            candidates.reduce(|best, next| if next.1 > best.1 { next } else { best }).expect("one waits");
+        let mut candidates = Vec::new();
+        for saved in members(waiting).map(|cell| blockers[cell] & unread) {
+            if candidates.iter().all(|&(known, _)| known != saved) {
+                candidates.push((saved, worth(saved)));
+            }
+        }
+        let best = candidates.into_iter().reduce(|best, next| if next.1 > best.1 { next } else { best });
+        let (saved, _) = best.expect("a cell is waiting");
         push(&mut steps, &cells, saved, Memory::Source, Memory::Scratch);
         unread &= !saved;
     }

@@ -10,8 +10,8 @@ use crate::tuning::{CELL_TOKENS, SCHEDULED_TILE_BYTES, WHOLE_TILE_TOKENS};
 
 /// Kernels load and store whole lanes of this many bytes, so a schedule need tell no smaller places apart.
 pub const LANE: usize = 16;
-/// A set of cells is the bits of a `u128`.
-const MOST_CELLS: usize = 128;
+/// A set of cells is the bits of a `u64`.
+const MOST_CELLS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Geometry {

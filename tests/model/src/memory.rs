@@ -81,6 +81,10 @@ impl Guarded {
     }
 
     fn protect(&mut self, protection: libc::c_int) {
+        // qemu refuses an empty range.
+        if self.pages.is_empty() {
+            return;
+        }
         // SAFETY: the pages are this value's own, and nothing borrows them.
         let status = unsafe { libc::mprotect(self.pages.cast(), self.pages.len(), protection) };
         assert_eq!(status, 0, "mprotect: {}", io::Error::last_os_error());

@@ -5,18 +5,16 @@ use crate::arch::setup::Saved;
 use crate::arch::x86_64::{avx2, avx512};
 use crate::arch::{Grid, Kernels, Pulse, Rows, Setup, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
-use crate::tuning::{BEAT_COPIED, WIDEN_FROM_TOKENS};
+use crate::tuning::BEAT_COPIED;
 
 /// A patch is this many rows of [`ROW_BYTES`].
 const ROWS: usize = 32;
 const ROW_BYTES: usize = 64;
-// Fewer tokens than are widened must make no patch, since tiles are not set up for them.
-const _: () = assert!(WIDEN_FROM_TOKENS <= ROWS);
 
 pub static KERNELS: Kernels = Kernels {
     shuffles: &[SHUFFLES, avx512::SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES],
     copy,
-    setup: Some(Setup { from_rows: WIDEN_FROM_TOKENS, enter: kvpack_amx_enter, leave: kvpack_amx_leave }),
+    setup: Some(Setup { from_rows: ROWS, enter: kvpack_amx_enter, leave: kvpack_amx_leave }),
     ..avx512::KERNELS
 };
 
