@@ -83,10 +83,15 @@ pub const FETCH_STRANDS: usize = 3;
 /// tenth faster than once on Zen 3, and a third or more on Zen 4. It costs hot data a tenth, and gains Intel's nothing.
 #[cfg(target_arch = "x86_64")]
 pub const AMD_FETCH_TRIES: usize = 3;
-/// Asking again stops at this many turns a beat, and sooner for a task that fetches its destination too: that belongs
-/// to a small job, whose memory may well be in the caches already.
-pub const FETCH_TURNS: usize = 3;
-pub const FETCH_TURNS_WITH_DESTINATION: usize = 2;
+/// Asking again stops at this many turns a beat. A route that quantises, or moves elements singly, waits for the core
+/// and not for memory. A task that fetches its destination belongs to a small job, which may well be in the caches.
+pub const fn most_fetch_turns(waits_for_the_core: bool, fetches_destination: bool) -> usize {
+    match (waits_for_the_core, fetches_destination) {
+        (true, _) => 1,
+        (false, true) => 2,
+        (false, false) => 3,
+    }
+}
 /// The bytes that are streamed out at a time: few enough to leave write-combining buffers free.
 pub const DRAIN_BYTES: usize = 256;
 /// The beats from one turn of draining to the next. More often costs instructions, and less often sends the stores

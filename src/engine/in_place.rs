@@ -8,7 +8,7 @@ use crate::format::Half::{self, Keys, Values};
 
 /// When the general way can write a half.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Turn {
+pub(super) enum Moment {
     /// Its rows stay where they are, so as each is read.
     RowByRow,
     /// It keeps its own bytes, so once it has been read.
@@ -16,7 +16,7 @@ pub(super) enum Turn {
     AfterBoth,
 }
 
-impl Turn {
+impl Moment {
     pub fn choose(from: &Format, to: &Format, half: Half, stays_rows: bool) -> Self {
         let place = |format: &Format| (format.strides(half).offset, format.tile_span(half));
         match place(from) == place(to) {
@@ -59,18 +59,18 @@ impl Mover<'_> {
     ///
     /// As for [`rewrite`](Self::rewrite).
     unsafe fn stage_and_emit(&mut self, tile: &Tile) {
-        let turns = tile.route.turns;
+        let moments = tile.route.moments;
         let mut staged = [None; 2];
         for &half in tile.route.halves() {
-            // SAFETY: the tile and its stages are valid, and the turns overwrite nothing before it is read.
+            // SAFETY: the tile and its stages are valid, and the moments overwrite nothing before it is read.
             unsafe {
-                if turns[half] == Turn::RowByRow {
+                if moments[half] == Moment::RowByRow {
                     self.gather(tile, half, tile.destination_rows(half));
                     continue;
                 }
                 let stage = self.claim(tile, half.into(), tile.route.destination[half].row_bytes());
                 self.gather(tile, half, stage);
-                if turns[half] == Turn::AfterItself {
+                if moments[half] == Moment::AfterItself {
                     self.emit(tile, half, stage, tile.destination_start(half));
                 } else {
                     staged[half as usize] = Some(stage);

@@ -4,7 +4,7 @@ use super::route::Stage;
 use super::task::{Store, Task, Tile};
 use super::{Route, Scratch, prefetch, reference};
 use crate::arch::{Grid, Kernels, SetupGuard, Traffic};
-use crate::tuning::{FETCH_TURNS, FETCH_TURNS_WITH_DESTINATION};
+use crate::tuning::most_fetch_turns;
 
 /// Its `unsafe` methods for a tile need it to be *prepared*: to have run [`prepare`](Self::prepare) for that tile.
 pub struct Mover<'a> {
@@ -30,11 +30,11 @@ impl<'a> Mover<'a> {
     /// block must; out of place, none may share a byte with a source. What a streaming task writes, no other may
     /// touch until a task has settled.
     pub unsafe fn push(&mut self, task: Task<'a>) {
-        if self.pending.is_some() {
+        if let Some(running) = &self.pending {
             self.traffic.fetch.stop();
             prefetch::wanted(&task, |runs| self.traffic.fetch.want(runs));
             let is_cached = matches!(task, Task::OutOfPlace { store: Store::Cached, .. });
-            self.traffic.start_fetching(if is_cached { FETCH_TURNS_WITH_DESTINATION } else { FETCH_TURNS });
+            self.traffic.start_fetching(most_fetch_turns(running.route().waits_for_the_core, is_cached));
         }
         self.run_pending();
         self.pending = Some(task);

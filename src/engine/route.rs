@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::in_place::Turn;
+use super::in_place::Moment;
 use super::out_of_place::Outlet;
 use super::schedule::{Geometry, Schedule};
 use super::side::Side;
@@ -29,7 +29,8 @@ pub struct Route {
     pub(super) destination: [Side; 2],
     /// Whether the formats are the same, so that in place only a tail changes.
     pub(super) is_identity: bool,
-    pub(super) turns: [Turn; 2],
+    pub(super) waits_for_the_core: bool,
+    pub(super) moments: [Moment; 2],
     pub(super) outlets: [Outlet; 2],
 }
 
@@ -92,8 +93,10 @@ impl Route {
                 (kernels.cast)(from.dtype(), to.dtype())
             },
             is_identity: from == to,
-            turns: Half::BOTH.map(|half| {
-                Turn::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
+            waits_for_the_core: (to.dtype().size() == 1 && from.dtype() != to.dtype())
+                || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
+            moments: Half::BOTH.map(|half| {
+                Moment::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),
             outlets,
             from,

@@ -69,6 +69,15 @@ pub(super) struct Segment {
     pub done: usize,
 }
 
+impl<'a> Task<'a> {
+    pub(super) fn route(&self) -> &'a Route {
+        match self {
+            Self::InPlace { first, .. } | Self::OutOfPlace { first, .. } => first.route,
+            Self::Regroup(block) => block.route,
+        }
+    }
+}
+
 impl Tile<'_> {
     /// This one and the same for the heads after it: `count` in all.
     pub(super) fn heads(&self, count: usize) -> impl Iterator<Item = Self> {

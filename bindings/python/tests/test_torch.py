@@ -199,8 +199,9 @@ def test_reshape_and_cache_for_neon():
     assert same_bytes(bits(cache), written(arguments["key"], arguments["value"], layout))
 
 
-def test_reshape_and_cache_of_no_tokens():
-    nothing = torch.zeros(0, 2, 32, dtype=torch.bfloat16)
+@pytest.mark.parametrize("options", [{}, {"requires_grad": True}, {"device": "meta"}], ids=str)
+def test_reshape_and_cache_of_no_tokens(options):
+    nothing = torch.zeros(0, 2, 32, dtype=torch.bfloat16, **options)
     cache, arguments = op_arguments(key=nothing, value=nothing)
     reshape_and_cache(**arguments)
     assert not cache.any()
@@ -221,7 +222,7 @@ def test_reshape_and_cache_of_no_tokens():
         ({"key": None}, TypeError, "key must be a tensor"),
         ({"value": torch.zeros(40, 2, 32, requires_grad=True)}, ValueError, "^value: .*requires grad"),
         ({"slot_mapping": torch.zeros(40)}, TypeError, "^slot_mapping: expected an int32"),
-        ({"value_cache": torch.zeros(2, 32, 32)}, ValueError, "value_cache has 3 axes"),
+        ({"key_cache": torch.zeros(2, 32, 32)}, ValueError, "key_cache has 3 axes"),
         (
             dict.fromkeys(["key", "value"], torch.zeros(40, 3, 32)),
             ValueError,

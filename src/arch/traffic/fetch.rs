@@ -112,8 +112,7 @@ impl Fetch {
     }
 
     /// Gives whether there is one.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn next_run(&mut self) -> bool {
         // Carrying over what the last turn went too far keeps the pace, and skips no line.
         let beyond = (self.strands.at.addr() - self.cursor.end.addr()).min(LINE.min(self.cursor.len()) - 1);
@@ -125,6 +124,8 @@ impl Fetch {
         self.strands.pace > 0
     }
 
+    #[cold]
+    #[inline(never)]
     fn next_runs(&mut self) {
         let Some(next) = self.waiting.checked_sub(1) else { return self.stop() };
         let (runs, spacing) = self.queue[next];

@@ -45,11 +45,11 @@ mod tests {
     use crate::pattern::Direction;
     use crate::select::Backend;
 
-    /// Packing and unpacking a fused tile in both x86 layouts, on each backend here that has patches.
+    /// Packing and unpacking a fused tile in both x86 layouts, on each backend here.
     fn geometries(block_size: usize, dim: usize, in_place: bool) -> Vec<(Backend, Geometry)> {
         let plain = Format::fused(DType::Bf16, Shape::unpaged(block_size, 1, dim), Order::HeadMajor).unwrap();
         let mut all = Vec::new();
-        for backend in [Backend::Amx, Backend::Avx512, Backend::Avx2, Backend::Neon] {
+        for backend in [Backend::Amx, Backend::Avx512, Backend::Avx2, Backend::Neon, Backend::Portable] {
             let Ok(kernels) = backend.enable().and_then(|()| backend.kernels()) else { continue };
             let sides =
                 |format, direction| Half::BOTH.map(|half| Side::new(kernels, &format, half, direction));
@@ -81,11 +81,12 @@ mod tests {
 
     #[test]
     fn packing_in_place_saves_under_half_of_the_tile() {
-        // The patches of `amx` are four times the size.
+        // The patches of `amx` are four times the size, and `portable` has none.
+        let geometries = geometries(64, 128, true).into_iter().step_by(2);
         for (_, geometry) in
-            geometries(64, 128, true).iter().step_by(2).filter(|(backend, _)| *backend != Backend::Amx)
+            geometries.filter(|(backend, _)| ![Backend::Amx, Backend::Portable].contains(backend))
         {
-            let saved = derive::steps(geometry).into_iter().filter(|step| step.to == Memory::Scratch);
+            let saved = derive::steps(&geometry).into_iter().filter(|step| step.to == Memory::Scratch);
             assert!(
                 saved.map(|step| step.cell.tokens.len() * step.cell.channels.len()).sum::<usize>()
                     <= 64 * 128

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::arch::{LINE, Runs, Shuffle};
+use crate::arch::{LINE, Runs};
 use crate::engine::side::Side;
 use crate::format::{Format, Half};
 use crate::pattern::Axis;
@@ -47,7 +47,7 @@ pub struct Step {
 }
 
 impl Geometry {
-    /// `None` unless gapless tiles of one size and type are packed or unpacked, with patches for what is shuffled.
+    /// `None` unless gapless tiles of one size and type are packed or unpacked, and their cells are whole lanes.
     pub fn new(
         from: &Format,
         to: &Format,
@@ -58,8 +58,10 @@ impl Geometry {
         let tokens = to.shape().block_size;
         let alike = (from.shape().block_size, from.dtype()) == (tokens, to.dtype());
         let rows = source.map(|side| side.row_bytes());
-        let fits =
-            |side: &Side| side.row_bytes().is_multiple_of(LANE) && (side.is_rows() || side.shuffle.is_some());
+        let fits = |side: &Side| {
+            side.row_bytes().is_multiple_of(LANE)
+                && (side.shuffle.is_some() || side.is_rows() || tokens.is_multiple_of(LANE))
+        };
         let is_small =
             alike && tokens <= WHOLE_TILE_TOKENS && tokens * (rows[0] + rows[1]) <= SCHEDULED_TILE_BYTES;
         if from.is_packed() == to.is_packed() || !is_small || !source.iter().chain(&destination).all(fits) {
@@ -90,12 +92,8 @@ impl Geometry {
         Some(Self { tokens, sides: [source, gapless, destination], starts })
     }
 
-    /// The kernel that takes a half to the destination, unless it is only copied.
-    pub(super) fn shuffle(&self, half: Half) -> Option<&'static Shuffle> {
-        self.packed_side(half).shuffle
-    }
-
-    fn packed_side(&self, half: Half) -> &Side {
+    /// The side that a half is shuffled to or from. It has rows if the half is only copied.
+    pub(super) fn packed_side(&self, half: Half) -> &Side {
         let [source, _, destination] = &self.sides;
         if source[half].is_rows() { &destination[half] } else { &source[half] }
     }
@@ -106,7 +104,8 @@ impl Geometry {
             (self.starts[memory as usize][half], self.sides[memory as usize][half].stride)
         };
         let moves = move |&half: &Half| {
-            self.shuffle(half).is_some() || place(Memory::Source, half) != place(Memory::Destination, half)
+            !self.packed_side(half).is_rows()
+                || place(Memory::Source, half) != place(Memory::Destination, half)
         };
         let whole =
             |half: Half| Cell { half, tokens: 0..self.tokens, channels: 0..self.sides[0][half].channels };
@@ -119,7 +118,8 @@ impl Geometry {
         for Cell { half, tokens, channels } in self.halves() {
             let side = self.packed_side(half);
             let (pattern, line) = (side.arrangement.pattern, LINE / side.arrangement.size);
-            let patch = side.shuffle.map_or((1, 1), |shuffle| (shuffle.tokens, shuffle.channels));
+            // Without patches, whole rows are the quickest.
+            let patch = side.shuffle.map_or((1, channels.end), |shuffle| (shuffle.tokens, shuffle.channels));
             let wanted = match pattern.columns {
                 Axis::Tokens => (pattern.width.unwrap_or(line / pattern.group), line),
                 // Such a token goes to few lines, and whole rows take fewer calls.

@@ -12,7 +12,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::{Mover, Store, Tile};
-use crate::arch::{Area, Grid, Rows, Shuffle};
+use crate::arch::{Area, Arrangement, Grid, Rows, Shuffle};
 use crate::format::Half;
 use crate::pattern::Direction;
 use crate::tuning::KEPT_SCHEDULES;
@@ -44,8 +44,17 @@ struct Place {
 
 #[derive(Debug)]
 enum Work {
-    Copy { count: usize, bytes: usize },
-    Shuffle { shuffle: &'static Shuffle, tokens: usize, channels: usize },
+    Copy {
+        count: usize,
+        bytes: usize,
+    },
+    /// Without patches, it goes to the kernel for edges.
+    Shuffle {
+        arrangement: Arrangement,
+        shuffle: Option<&'static Shuffle>,
+        tokens: usize,
+        channels: usize,
+    },
 }
 
 impl Schedule {
@@ -89,11 +98,12 @@ impl Call {
                 runs,
             )
         });
-        let work = match geometry.shuffle(step.cell.half).filter(|_| step.to == Memory::Destination) {
-            Some(shuffle) => {
-                Work::Shuffle { shuffle, tokens: step.cell.tokens.len(), channels: step.cell.channels.len() }
-            }
-            None => Work::Copy { count: runs.count, bytes: runs.len },
+        let (side, tokens, channels) =
+            (geometry.packed_side(step.cell.half), step.cell.tokens.len(), step.cell.channels.len());
+        let work = if side.is_rows() || step.to == Memory::Scratch {
+            Work::Copy { count: runs.count, bytes: runs.len }
+        } else {
+            Work::Shuffle { arrangement: side.arrangement, shuffle: side.shuffle, tokens, channels }
         };
         Self { from, to, work }
     }
@@ -103,7 +113,9 @@ impl Call {
             |bytes: usize| (self.to.offset | self.to.stride | bytes).is_multiple_of(crate::arch::LINE);
         match self.work {
             Work::Copy { bytes, .. } => is_aligned(bytes),
-            Work::Shuffle { shuffle, .. } => shuffle.stream.is_some() && is_aligned(0),
+            Work::Shuffle { shuffle, .. } => {
+                shuffle.is_some_and(|shuffle| shuffle.stream.is_some()) && is_aligned(0)
+            }
         }
     }
 }
@@ -152,14 +164,17 @@ impl Mover<'_> {
                     Work::Copy { count, bytes } => {
                         copy(&Rows { from, to, count, bytes, factor: 1.0 }, &mut self.traffic)
                     }
-                    Work::Shuffle { shuffle, tokens, channels } => {
-                        let (rows, packed) = if shuffle.arrangement.direction == Direction::Pack {
-                            (from, to)
-                        } else {
-                            (to, from)
-                        };
-                        let kernel = shuffle.stream.filter(|_| streams).unwrap_or(shuffle.run);
-                        kernel(&Area { packed, rows, tokens: 0..tokens, channels }, &mut self.traffic);
+                    Work::Shuffle { arrangement, shuffle, tokens, channels } => {
+                        let (rows, packed) =
+                            if arrangement.direction == Direction::Pack { (from, to) } else { (to, from) };
+                        let area = &Area { packed, rows, tokens: 0..tokens, channels };
+                        match shuffle {
+                            Some(shuffle) => shuffle.stream.filter(|_| streams).unwrap_or(shuffle.run)(
+                                area,
+                                &mut self.traffic,
+                            ),
+                            None => (route.kernels.edge)(arrangement, area, &mut self.traffic),
+                        }
                     }
                 }
             }
