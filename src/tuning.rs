@@ -59,7 +59,7 @@ pub const TASK_HEADS: usize = FETCH_RUNS / 2;
 pub const KEPT_SCRATCH_BYTES: usize = 2 << 20;
 /// A larger tile outgrows the second-level cache, and gains little from a schedule.
 pub const SCHEDULED_TILE_BYTES: usize = 512 << 10;
-/// The tokens in a cell of whole rows. Fewer save less of the tile to scratch, but take more calls.
+/// The fewest tokens in a cell. Fewer save less of the tile to scratch, but take more calls.
 pub const CELL_TOKENS: usize = 8;
 /// Enough for a model whose layers differ, packed and unpacked.
 pub const KEPT_SCHEDULES: usize = 16;

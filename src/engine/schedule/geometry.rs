@@ -121,9 +121,9 @@ impl Geometry {
             // Without patches, whole rows are the quickest.
             let patch = side.shuffle.map_or((1, channels.end), |shuffle| (shuffle.tokens, shuffle.channels));
             let wanted = match pattern.columns {
-                Axis::Tokens => (pattern.width.unwrap_or(line / pattern.group), line),
+                Axis::Tokens => (pattern.width.unwrap_or(line / pattern.group).max(CELL_TOKENS), line),
                 // Such a token goes to few lines, and whole rows take fewer calls.
-                Axis::Channels => (CELL_TOKENS, channels.end),
+                Axis::Channels => (CELL_TOKENS.max(pattern.group), channels.end),
             };
             let dividing = |step: usize, all: usize| {
                 (step..all).step_by(step).find(|&n| all.is_multiple_of(n)).unwrap_or(all)
