@@ -46,7 +46,7 @@ fn refusal(change: impl FnOnce(&mut Case)) -> Error {
     let plain = Cache::fused(Bf16, SHAPE);
     let mut case = Case::new(plain, plain.with_layout(Layout::Amx), Target::Blocks(vec![1, 3]));
     change(&mut case);
-    match case.outcome(&[Backend::Portable]) {
+    match case.outcome(&[Backend::Portable, Backend::Scalar]) {
         Ok(Outcome::Refused(error)) => error,
         other => panic!("{other:?} from {case:#?}"),
     }

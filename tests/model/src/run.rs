@@ -33,7 +33,8 @@ impl Case {
                 }
             });
         }
-        outcomes.dedup();
+        // As text, since an error may hold a scale that is NaN.
+        outcomes.dedup_by_key(|outcome| format!("{outcome:?}"));
         match &outcomes[..] {
             [agreed] => Ok(agreed.clone()),
             _ => Err(format!("the backends disagree: {outcomes:?}")),
