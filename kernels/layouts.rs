@@ -38,6 +38,8 @@ pub const LAYOUTS: &[Row] = &[
     row("amx",     &[1, 2],    (Some(16), Elements(2)), (Some(16), Elements(2))),
     row("amx-fp8", &[1],       (Some(16), Bytes(4)),    (Some(16), Bytes(4))),
     row("bfmmla",  &[2],       (Some(8), Bytes(8)),     (Some(8), Bytes(8))),
+    row("rocm",    &[1, 2, 4], (ALL, Bytes(16)),        (Some(1), Elements(1))),
+    row("aiter",   &[1, 2, 4], (ALL, Bytes(16)),        (ALL, Bytes(16))),
 ];
 
 type Cell = (Option<usize>, Group);

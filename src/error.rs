@@ -28,7 +28,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]
 pub enum Error {
-    /// A name is not that of any backend, layout or element type.
+    /// A name is not that of any backend, layout, element type or rotary order.
     #[error("unknown {kind} {name:?}: expected one of {expected}")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String, expected: String },
@@ -119,6 +119,16 @@ pub enum Error {
     #[non_exhaustive]
     InvalidScale { half: &'static str, scale: f32 },
 
+    /// A plan was given casts by head, but not one for each.
+    #[error("there are scales for {casts} heads, but the source has {heads}")]
+    #[non_exhaustive]
+    CastCount { casts: usize, heads: usize },
+
+    /// The rotary channels are not pairs within a key.
+    #[error("cannot reorder {channels} rotary channels of a key of {key_dim}: {rule}")]
+    #[non_exhaustive]
+    InvalidRotary { channels: usize, key_dim: usize, rule: &'static str },
+
     /// This plan or request cannot run in place.
     #[error("cannot run in place: {rule}")]
     #[non_exhaustive]
@@ -158,8 +168,8 @@ pub enum Error {
     #[non_exhaustive]
     IntricateStrides { stride: usize, other_stride: usize, limit: usize },
 
-    /// A block id is not in the cache.
-    #[error("block {block} is out of range: the {side} has {blocks} blocks")]
+    /// A block id is not in the cache, or is padding where there are live tokens.
+    #[error("block {} is out of range: {}", block.cast_signed(), range_of_ids(side, *block, *blocks))]
     #[non_exhaustive]
     BlockOutOfRange { side: &'static str, block: usize, blocks: usize },
 
@@ -204,10 +214,25 @@ pub enum Error {
     #[non_exhaustive]
     TokensWithSlots { tokens: usize },
 
+    /// A slot mapping was given a null block.
+    #[error("a slot mapping lists no blocks, so it takes no null block: make the slots to skip negative")]
+    #[non_exhaustive]
+    NullBlockWithSlots {},
+
     /// The working memory of a call could not be allocated.
     #[error("cannot allocate {bytes} bytes for {purpose}")]
     #[non_exhaustive]
     OutOfMemory { bytes: usize, purpose: &'static str },
+}
+
+fn range_of_ids(side: &str, block: usize, blocks: usize) -> String {
+    if block.cast_signed() < 0 {
+        format!(
+            "it is negative, which only padding past the last token may be, but the {side} has live tokens there"
+        )
+    } else {
+        format!("the {side} has {blocks} blocks")
+    }
 }
 
 /// Implements `Display` and `FromStr` for a type with `ALL` and `name`.

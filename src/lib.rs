@@ -41,7 +41,7 @@ mod job;
 mod error;
 
 pub use error::{Error, Result};
-pub use format::{DType, Element, Format, Layout, Order, Shape, Strides};
+pub use format::{DType, Element, Format, Layout, Order, Rotary, Shape, Strides};
 pub use half;
 pub use job::{Buffer, BufferMut, Job, Piece, Request};
 pub use plan::{Cast, Plan, PlanBuilder, heads_of_rank};

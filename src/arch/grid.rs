@@ -44,7 +44,7 @@ impl Grid {
     }
 }
 
-/// Rows to copy or cast.
+/// Rows to copy, cast or reorder.
 ///
 /// They are *valid* if each can be read at `from` and written at `to`, aligned for its elements, and lands on no
 /// source row but exactly its own.
@@ -55,8 +55,6 @@ pub struct Rows {
     pub count: usize,
     /// The length of a source row.
     pub bytes: usize,
-    /// What a quantising cast multiplies by.
-    pub factor: f32,
 }
 
 /// Some tokens of a packed tile's keys or values, and their rows.

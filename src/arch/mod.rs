@@ -8,11 +8,14 @@ mod generic;
 mod grid;
 mod hint;
 pub mod portable;
+pub mod rotary;
 mod setup;
 mod traffic;
 #[cfg(target_arch = "x86_64")]
 pub mod x86_64;
 
+pub use generic::element::Quantizer;
+pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
 pub use setup::{Setup, SetupGuard};
 use traffic::Pulse;
@@ -26,6 +29,8 @@ pub const LINE: usize = 64;
 
 /// The caller ensures that it can run, and that the rows are valid.
 pub type RowsKernel = unsafe fn(&Rows, &mut Traffic);
+/// The same, for a kernel that takes an operand.
+pub type RowsKernelWith<Operand> = unsafe fn(&Rows, &Operand, &mut Traffic);
 /// The caller ensures that it can run, and that the area is valid and consists of whole patches, each of which
 /// starts on a panel and a group or stays within one.
 pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
@@ -40,7 +45,10 @@ pub struct Kernels {
     /// Moves any valid area, for what no patch covers.
     pub edge: unsafe fn(Arrangement, &Area, &mut Traffic),
     pub copy: RowsKernel,
-    pub cast: fn(from: DType, to: DType) -> RowsKernel,
+    /// From f16, bf16 or f32.
+    pub cast: fn(from: DType, to: DType) -> RowsKernelWith<Quantizer>,
+    /// From any byte, to elements of 1, 2 and 4 bytes.
+    pub look_up: [RowsKernelWith<Table>; 3],
     pub streaming: Option<Streaming>,
     pub setup: Option<Setup>,
 }

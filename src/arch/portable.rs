@@ -5,14 +5,16 @@ use multiversion::multiversion;
 use super::generic::cast::cast_table;
 use super::generic::element::{Narrow, Widen};
 use super::generic::lanes::intrinsics;
+use super::generic::table::look_up_singly;
 use super::generic::{self, Vector};
-use super::{Kernels, Rows, Traffic};
+use super::{Kernels, Quantizer, Rows, Traffic};
 
 pub const KERNELS: Kernels = Kernels {
     shuffles: &[],
     edge: generic::edges::shuffle,
     copy,
     cast: cast_table!(cast),
+    look_up: [look_up_singly::<1>, look_up_singly::<2>, look_up_singly::<4>],
     streaming: None,
     setup: None,
 };
@@ -42,7 +44,7 @@ unsafe fn copy(rows: &Rows, traffic: &mut Traffic) {
 ///
 /// `rows` must be valid.
 #[multiversion(targets("x86_64+avx2", "x86_64+sse4.1", "x86+sse2"))]
-unsafe fn cast<From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+unsafe fn cast<From: Widen, To: Narrow>(rows: &Rows, quantizer: &Quantizer, traffic: &mut Traffic) {
     // SAFETY: the rows are valid, and every CPU has `u32`.
-    unsafe { generic::cast::cast::<u32, From, To>(rows, traffic) }
+    unsafe { generic::cast::cast::<u32, From, To>(rows, *quantizer, traffic) }
 }

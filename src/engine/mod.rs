@@ -5,8 +5,10 @@
 //!
 //! There is one fast way to move a tile, its `schedule`, and one general way, in `steps`.
 
+mod change;
 mod in_place;
 mod mover;
+mod numbers;
 mod out_of_place;
 mod prefetch;
 mod reference;
@@ -17,6 +19,7 @@ mod side;
 mod steps;
 mod task;
 
+pub use change::Change;
 pub use mover::Mover;
 pub use route::{Cut, Route};
 pub use scratch::Scratch;

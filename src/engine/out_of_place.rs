@@ -2,9 +2,8 @@
 
 use super::route::Stage;
 use super::side::Side;
-use super::steps::rows;
 use super::{Mover, Store, Tile};
-use crate::arch::{Area, Grid, Kernels, LINE, RowsKernel, ShuffleKernel};
+use crate::arch::{Area, Grid, Kernels, LINE, Rows, RowsKernel, ShuffleKernel};
 use crate::format::{Format, Half};
 use crate::pattern::Pattern;
 use crate::tuning::MAX_TRANSPOSED_STRIDE;
@@ -27,8 +26,13 @@ enum Streamer {
 }
 
 impl Outlet {
-    pub fn choose(kernels: &Kernels, from: &Format, to: &Format, source: &Side, destination: &Side) -> Self {
-        let only_copies = source.is_rows() && from.dtype() == to.dtype();
+    pub fn choose(
+        kernels: &Kernels,
+        from: &Format,
+        source: &Side,
+        destination: &Side,
+        only_copies: bool,
+    ) -> Self {
         let is_too_tall =
             destination.arrangement.pattern == Pattern::TRANSPOSED && source.stride > MAX_TRANSPOSED_STRIDE;
         let holds_patches = from.shape().block_size.is_multiple_of(destination.patch_tokens());
@@ -86,7 +90,10 @@ impl Mover<'_> {
                     for segment in tile.segments() {
                         let (from, to) =
                             (tile.source_rows(half, &segment), packed.skip(tile.tokens.start + segment.done));
-                        kernel(&rows(tile, half, from, to, segment.tokens.len()), &mut self.traffic);
+                        kernel(
+                            &Rows { from, to, count: segment.tokens.len(), bytes: side.row_bytes() },
+                            &mut self.traffic,
+                        );
                     }
                 }
                 Some(Streamer::Shuffle(kernel))

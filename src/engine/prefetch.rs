@@ -99,7 +99,7 @@ mod tests {
                 forms.into_iter().flat_map(|to| [Layout::Plain, Layout::Vec, Layout::Amx].map(|l| (to, l)))
             {
                 let from = to.with_layout(layout).unwrap();
-                let route = &Route::new(&KERNELS, false, from, to, [1.0; 2]);
+                let route = &Route::new(&KERNELS, false, from, to, Default::default());
                 let memory = [std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), from.elements()); 2];
                 let tokens = block_size - 64..block_size;
                 let first = Tile {

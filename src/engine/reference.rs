@@ -1,9 +1,8 @@
 //! The reference: each layout's formula in a loop, with none of the vector machinery.
 
-use half::{bf16, f16};
-
 use super::Tile;
-use crate::format::{DType, Half};
+use super::numbers::cast;
+use crate::format::Half;
 
 /// Reads the tile's live elements into `stage`, in the destination's type.
 ///
@@ -14,15 +13,19 @@ pub(super) unsafe fn read(tile: &Tile, stage: *mut u8) {
     let (from, to, shape) = (&tile.route.from, &tile.route.to, tile.route.to.shape());
     let (from_size, to_size) = (from.dtype().size(), to.dtype().size());
     for &half in shape.halves() {
+        let (scale, rotary) =
+            (tile.route.change.scale(half, tile.source_head), tile.route.change.rotary(half));
         for segment in tile.segments() {
             let start = tile.source_start(half, segment.block);
             for (index, token) in (segment.done..).zip(segment.tokens) {
                 for channel in 0..shape.channels(half) {
+                    let origin =
+                        rotary.map_or(channel, |(rotary, rotating)| rotary.origin(rotating, channel));
                     // SAFETY: the element is in the source tile, and its place is in the stage.
                     unsafe {
                         let bits =
-                            load(start.add(from.offset_in_tile(half, token, channel) * from_size), from_size);
-                        let bits = cast(bits, from.dtype(), to.dtype(), tile.route.factors[half]);
+                            load(start.add(from.offset_in_tile(half, token, origin) * from_size), from_size);
+                        let bits = cast(bits, from.dtype(), to.dtype(), scale);
                         store(staged(tile, stage, half, index, channel), to_size, bits);
                     }
                 }
@@ -87,29 +90,4 @@ unsafe fn store(at: *mut u8, size: usize, bits: u32) {
             _ => at.cast::<u32>().write(bits),
         }
     }
-}
-
-fn cast(bits: u32, from: DType, to: DType, factor: f32) -> u32 {
-    let value = match from {
-        _ if from == to => return bits,
-        DType::F16 => f16::from_bits(bits as u16).to_f32_const(),
-        DType::Bf16 => f32::from_bits(bits << 16),
-        _ => f32::from_bits(bits),
-    };
-    match to {
-        DType::F16 => f16::from_f32_const(value).to_bits().into(),
-        DType::Bf16 => bf16::from_f32_const(value).to_bits().into(),
-        DType::F8E4M3 => quantize(value * factor, 3, -6, 448.0),
-        DType::F8E5M2 => quantize(value * factor, 2, -14, 57344.0),
-        _ => value.to_bits(),
-    }
-}
-
-fn quantize(value: f32, mantissa_bits: i32, least_exponent: i32, largest: f32) -> u32 {
-    let value = if value.is_nan() { largest } else { value.clamp(-largest, largest) };
-    let exponent = ((value.abs().to_bits() >> 23) as i32 - 127).max(least_exponent);
-    let steps = (value.abs() / 2f32.powi(exponent - mantissa_bits)).round_ties_even() as i32;
-    // Codes count steps upwards from zero, so rounding up to a power of two carries into the exponent.
-    let magnitude = ((exponent - least_exponent) << mantissa_bits) + steps;
-    u32::from(value.is_sign_negative()) << 7 | magnitude as u32
 }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::change::{Caster, Change};
 use super::in_place::Moment;
 use super::out_of_place::Outlet;
 use super::schedule::{Geometry, Schedule};
 use super::side::Side;
-use crate::arch::{Kernels, LINE, RowsKernel};
+use crate::arch::{Kernels, LINE};
 use crate::format::{Format, Half};
 use crate::pattern::Direction;
 use crate::tuning::{CHUNK_TOKENS, TASK_BYTES, TASK_HEADS, WHOLE_TILE_TOKENS};
@@ -16,18 +17,18 @@ use crate::tuning::{CHUNK_TOKENS, TASK_BYTES, TASK_HEADS, WHOLE_TILE_TOKENS};
 pub struct Route {
     pub from: Format,
     pub to: Format,
+    pub change: Change,
     pub in_place: Cut,
     pub out_of_place: Cut,
     /// Whether the reference moves the tiles, and no kernel does.
     pub(super) is_reference: bool,
     pub(super) kernels: &'static Kernels,
-    /// Copies rows, or casts them if the types differ.
-    pub(super) convert: RowsKernel,
-    /// What keys and values are multiplied by before they are quantised.
-    pub(super) factors: [f32; 2],
+    pub(super) casters: Vec<[Caster; 2]>,
+    /// Whether gathering each half would only copy the source's rows.
+    pub(super) only_copies: [bool; 2],
     pub(super) source: [Side; 2],
     pub(super) destination: [Side; 2],
-    /// Whether the formats are the same, so that in place only a tail changes.
+    /// Whether in place only a tail changes.
     pub(super) is_identity: bool,
     pub(super) waits_for_the_core: bool,
     pub(super) moments: [Moment; 2],
@@ -63,23 +64,29 @@ impl Route {
         is_reference: bool,
         from: Format,
         to: Format,
-        factors: [f32; 2],
+        change: Change,
     ) -> Self {
         let source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
         let destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
         let block_size = to.shape().block_size;
-        let is_long = !to.is_packed() || block_size > WHOLE_TILE_TOKENS;
+        let is_chunked = !to.is_packed() || block_size > WHOLE_TILE_TOKENS;
         // Only rows that stay where they are can be cut up in place.
-        let [in_place, out_of_place] = [from.same_rows(&to), is_long]
+        let [in_place, out_of_place] = [from.same_rows(&to), is_chunked]
             .map(|divisible| if divisible { block_size.min(CHUNK_TOKENS) } else { block_size });
         let [keys, values] = destination.map(|side| side.row_bytes());
         let gathered = if to.is_packed() { keys.max(values) } else { 0 };
         let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
-        let outlets =
-            Half::BOTH.map(|half| Outlet::choose(kernels, &from, &to, &source[half], &destination[half]));
+        let only_copies = Half::BOTH.map(|half| {
+            source[half].is_rows() && from.dtype() == to.dtype() && change.rotary(half).is_none()
+        });
+        let outlets = Half::BOTH
+            .map(|half| Outlet::choose(kernels, &from, &source[half], &destination[half], only_copies[half]));
         let goes_straight = out_of_place == block_size && outlets.iter().all(|outlet| outlet.reads_source);
-        let schedule = |in_place| Geometry::new(&from, &to, source, destination, in_place).map(Schedule::of);
+        let schedule = |in_place| {
+            let geometry = Geometry::new(&from, &to, source, destination, in_place);
+            geometry.filter(|_| !is_reference && change.rotary.is_none()).map(Schedule::of)
+        };
         Self {
             in_place: Cut::new(in_place, [keys, values, 0, 0], schedule(true)),
             out_of_place: Cut::new(
@@ -87,12 +94,8 @@ impl Route {
                 [keys, values, gathered, uncast],
                 if goes_straight { schedule(false) } else { None },
             ),
-            convert: if from.dtype() == to.dtype() {
-                kernels.copy
-            } else {
-                (kernels.cast)(from.dtype(), to.dtype())
-            },
-            is_identity: from == to,
+            casters: Caster::all(kernels, from.dtype(), to.dtype(), &change),
+            is_identity: from == to && change.rotary.is_none(),
             waits_for_the_core: (to.dtype().size() == 1 && from.dtype() != to.dtype())
                 || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
             moments: Half::BOTH.map(|half| {
@@ -103,7 +106,8 @@ impl Route {
             to,
             is_reference,
             kernels,
-            factors,
+            change,
+            only_copies,
             source,
             destination,
         }
@@ -131,15 +135,6 @@ impl Route {
 
     pub(super) fn halves(&self) -> &'static [Half] {
         self.to.shape().halves()
-    }
-
-    pub(super) fn casts(&self) -> bool {
-        self.from.dtype() != self.to.dtype()
-    }
-
-    /// Whether gathering would only copy the source's rows.
-    pub(super) fn only_copies(&self, half: Half) -> bool {
-        self.source[half].is_rows() && !self.casts()
     }
 }
 

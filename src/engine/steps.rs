@@ -1,14 +1,15 @@
 //! The two steps of the general way to move a tile.
 //!
-//! Keys and values each pass through plain rows: they are *gathered* from the source (unshuffled, cast, and
-//! padded with zeros), and then *emitted* in the destination's pattern. A step with nothing to do is left out.
+//! Keys and values each pass through plain rows: they are *gathered* from the source (unshuffled, cast,
+//! reordered, and padded with zeros), and then *emitted* in the destination's pattern. A step with nothing to do is left out.
 
 use std::ops::Range;
 
+use super::change::of_head;
 use super::route::Stage;
 use super::side::Side;
 use super::{Mover, Tile};
-use crate::arch::{Area, Grid, Rows};
+use crate::arch::{Area, Grid, Rows, rotary};
 use crate::format::Half;
 use crate::pattern::Axis;
 
@@ -38,13 +39,33 @@ impl Mover<'_> {
                     );
                     rows
                 };
-                if from != to || route.casts() {
-                    (route.convert)(&rows(tile, half, from, to, count), &mut self.traffic);
-                }
+                self.change(tile, half, Rows { from, to, count, bytes: source.row_bytes() });
             }
         }
         // SAFETY: `to` has a writable row for each token.
         unsafe { zero_tail(tile, half, to) };
+    }
+
+    /// Casts and reorders rows of the source's type, or else copies them if they are not in place.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be prepared, and the rows valid for its half.
+    #[inline]
+    unsafe fn change(&mut self, tile: &Tile, half: Half, mut rows: Rows) {
+        let route = tile.route;
+        // SAFETY: the kernels are the route's, each gets rows of its own type, and a change's rotary size suits the keys.
+        unsafe {
+            if let Some(casters) = of_head(&route.casters, tile.source_head) {
+                casters[half].run(&rows, &mut self.traffic);
+                (rows.from, rows.bytes) = (rows.to, route.destination[half].row_bytes());
+            }
+            if let Some((order, rotating)) = route.change.rotary(half) {
+                rotary::kernel(order, route.to.dtype().size())(&rows, &rotating, &mut self.traffic);
+            } else if rows.from != rows.to {
+                (route.kernels.copy)(&rows, &mut self.traffic);
+            }
+        }
     }
 
     /// Writes the tile's tokens from `rows`, in the destination's pattern, into the tile or image at `start`.
@@ -59,7 +80,7 @@ impl Mover<'_> {
         unsafe {
             if side.is_rows() {
                 let (to, bytes) = (side.grid(start).skip(tokens.start), side.row_bytes());
-                let rows = Rows { from: rows, to, count: tokens.len(), bytes, factor: 1.0 };
+                let rows = Rows { from: rows, to, count: tokens.len(), bytes };
                 (tile.route.kernels.copy)(&rows, &mut self.traffic);
             } else {
                 self.shuffle(
@@ -113,11 +134,6 @@ impl Mover<'_> {
             }
         }
     }
-}
-
-/// `count` rows of the source's type.
-pub(super) fn rows(tile: &Tile, half: Half, from: Grid, to: Grid, count: usize) -> Rows {
-    Rows { from, to, count, bytes: tile.route.source[half].row_bytes(), factor: tile.route.factors[half] }
 }
 
 /// # Safety

@@ -134,7 +134,7 @@ impl Tile<'_> {
     /// The source's own rows, if they are all live, in one block, and need no gathering.
     pub(super) fn ready_rows(&self, half: Half) -> Option<Grid> {
         let segment = self.segments().next().filter(|segment| segment.tokens.len() == self.tokens.len())?;
-        self.route.only_copies(half).then(|| self.source_rows(half, &segment))
+        self.route.only_copies[half].then(|| self.source_rows(half, &segment))
     }
 }
 

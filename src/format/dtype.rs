@@ -28,6 +28,31 @@ pub enum DType {
     Bits16,
     /// Any 4-byte data. It can be moved, but not cast.
     Bits32,
+    /// 8-bit e4m3fnuz, as AMD GPUs hold it: no infinities or negative zero, largest value 240.
+    F8E4M3Fnuz,
+    /// 8-bit e5m2fnuz: no infinities or negative zero, largest value 57,344.
+    F8E5M2Fnuz,
+}
+
+/// An 8-bit float. Without its sign bit, its codes count upwards from zero.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fp8 {
+    pub mantissa_bits: i32,
+    /// Of the smallest normal value.
+    pub least_exponent: i32,
+    /// Of the largest finite value.
+    pub largest_code: u8,
+    pub has_infinity: bool,
+    /// [`SIGN`](Self::SIGN) in a type that has no negative zero.
+    pub nan_code: u8,
+}
+
+impl Fp8 {
+    pub const SIGN: u8 = 0x80;
+
+    pub const fn has_negative_zero(self) -> bool {
+        self.nan_code != Self::SIGN
+    }
 }
 
 impl DType {
@@ -41,12 +66,14 @@ impl DType {
         Self::Bits8,
         Self::Bits16,
         Self::Bits32,
+        Self::F8E4M3Fnuz,
+        Self::F8E5M2Fnuz,
     ];
 
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::F8E4M3 | Self::F8E5M2 | Self::Bits8 => 1,
+            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz | Self::Bits8 => 1,
             Self::F16 | Self::Bf16 | Self::Bits16 => 2,
             Self::F32 | Self::Bits32 => 4,
         }
@@ -63,10 +90,23 @@ impl DType {
             Self::Bits8 => "bits8",
             Self::Bits16 => "bits16",
             Self::Bits32 => "bits32",
+            Self::F8E4M3Fnuz => "fp8-e4m3fnuz",
+            Self::F8E5M2Fnuz => "fp8-e5m2fnuz",
         }
     }
 
-    const fn is_bits(self) -> bool {
+    pub(crate) const fn fp8(self) -> Option<Fp8> {
+        let (mantissa_bits, least_exponent, largest_code, has_infinity, nan_code) = match self {
+            Self::F8E4M3 => (3, -6, 0x7e, false, 0x7f),
+            Self::F8E5M2 => (2, -14, 0x7b, true, 0x7e),
+            Self::F8E4M3Fnuz => (3, -7, 0x7f, false, Fp8::SIGN),
+            Self::F8E5M2Fnuz => (2, -15, 0x7f, false, Fp8::SIGN),
+            _ => return None,
+        };
+        Some(Fp8 { mantissa_bits, least_exponent, largest_code, has_infinity, nan_code })
+    }
+
+    pub(crate) const fn is_bits(self) -> bool {
         matches!(self, Self::Bits8 | Self::Bits16 | Self::Bits32)
     }
 

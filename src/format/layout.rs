@@ -28,13 +28,18 @@ pub enum Layout {
     AmxFp8,
     /// Arm BFMMLA operands: panels 8 wide, in fours.
     Bfmmla,
+    /// ROCm's paged attention: keys as `[dim / x, block_size, x]`, with `x` elements in 16 bytes, and values transposed.
+    Rocm,
+    /// AITER's shuffled cache: keys as in `Rocm`, and values as `[block_size / x, dim, x]`.
+    Aiter,
 }
 
 const _: () = assert!(Layout::ALL.len() == LAYOUTS.len(), "each layout has a row in the table");
 
 impl Layout {
     /// Every layout, `Plain` first.
-    pub const ALL: &[Self] = &[Self::Plain, Self::Vec, Self::Amx, Self::AmxFp8, Self::Bfmmla];
+    pub const ALL: &[Self] =
+        &[Self::Plain, Self::Vec, Self::Amx, Self::AmxFp8, Self::Bfmmla, Self::Rocm, Self::Aiter];
 
     /// The name that `Display` writes and `FromStr` reads.
     pub const fn name(self) -> &'static str {

@@ -3,13 +3,16 @@
 mod dtype;
 mod layout;
 mod region;
+mod rotary;
 mod shape;
 mod span;
 mod vllm;
 
+pub(crate) use dtype::Fp8;
 pub use dtype::{DType, Element};
 pub use layout::Layout;
 pub(crate) use region::Region;
+pub use rotary::Rotary;
 pub(crate) use shape::Half;
 pub use shape::{Order, Shape, Strides};
 pub(crate) use span::Spans;

@@ -15,6 +15,8 @@ pub(super) struct Layer<'a> {
     pub destination: Memory,
     /// `None` out of place.
     pub unit: Option<&'a Unit>,
+    /// Among those that were added to the job, repeats included.
+    pub index: usize,
     /// The parts and the written bytes of the job's layers before this one.
     pub parts_before: usize,
     pub bytes_before: usize,
@@ -27,6 +29,7 @@ impl<'a> Layer<'a> {
         source: Option<Memory>,
         destination: Memory,
         request: &Request<'a>,
+        index: usize,
         previous: Option<&Self>,
     ) -> Result<Self> {
         let unit = source
@@ -51,7 +54,7 @@ impl<'a> Layer<'a> {
         };
         let (parts_before, bytes_before) =
             previous.map_or((0, 0), |last| (last.parts_end(), last.bytes_end()));
-        Ok(Self { plan, request, source, destination, unit, parts_before, bytes_before })
+        Ok(Self { plan, request, source, destination, unit, index, parts_before, bytes_before })
     }
 
     /// The parts of this layer and those before it. Each writes memory of its own, so no sum overflows.
@@ -63,8 +66,15 @@ impl<'a> Layer<'a> {
         self.bytes_before.saturating_add(self.bytes())
     }
 
-    /// The memory that it uses, once that is known not to overlap itself. `index` is the layer's, for the error.
-    pub fn footprint(&self, index: usize) -> Result<Footprint> {
+    /// Whether it is the very same work as `other`.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let starts =
+            |layer: &Self| [layer.source, layer.destination].map(|memory| memory.bytes.map(<*mut _>::addr));
+        starts(self) == starts(other) && self.plan.writes_as(other.plan)
+    }
+
+    /// The memory that it uses, once that is known not to overlap itself.
+    pub fn footprint(&self) -> Result<Footprint> {
         let placed = |side: usize, format: &Format, memory: &Memory| {
             let (regions, size) = (&self.plan.regions[side], format.dtype().size());
             Half::BOTH.map(|half| Some(regions[half]?.in_memory(memory.bytes[half].addr(), size)))
@@ -76,7 +86,7 @@ impl<'a> Layer<'a> {
             if let (Some(written), Some(other)) = pair
                 && written.overlaps(&other)?
             {
-                return Err(Error::OverlappingBuffers { layer: index, other: index });
+                return Err(Error::OverlappingBuffers { layer: self.index, other: self.index });
             }
         }
         Ok(Footprint { written, read })

@@ -1,5 +1,6 @@
 //! Running plans: checking memory and requests, and walking the tiles.
 
+mod blocks;
 mod buffer;
 #[cfg(feature = "rayon")]
 mod claims;
@@ -58,8 +59,8 @@ impl Plan {
 
     fn run_layer(&self, source: Option<Memory>, destination: Memory, request: Request) -> Result<()> {
         let (layer, mut scratch) =
-            (Layer::new(self, source, destination, &request, None)?, Scratch::default());
-        layer.footprint(0)?;
+            (Layer::new(self, source, destination, &request, 0, None)?, Scratch::default());
+        layer.footprint()?;
         scratch.reserve(layer.scratch_bytes())?;
         // SAFETY: the caller's borrows last for the call, the footprint has no overlap, and nothing else has the layer.
         unsafe { piece::run(&[layer], piece::WHOLE, &mut scratch) };
@@ -68,6 +69,8 @@ impl Plan {
 }
 
 /// One request applied to many layers. Adding a layer checks it, and nothing is written until the job runs.
+///
+/// A layer that is added again, with the same memory and conversion, is converted once.
 ///
 /// ```
 /// # use kvpack::*;
@@ -87,6 +90,8 @@ impl Plan {
 pub struct Job<'a> {
     request: Request<'a>,
     layers: Vec<Layer<'a>>,
+    /// Repeats count too, so that an error names layers as the caller does.
+    added: usize,
     written: Occupied,
     read: Occupied,
     /// Enough for any of the layers, so that running them cannot fail.
@@ -97,7 +102,7 @@ impl<'a> Job<'a> {
     /// A job with no layers yet.
     pub fn new(request: impl Into<Request<'a>>) -> Self {
         let (written, read, scratch) = Default::default();
-        Self { request: request.into(), layers: Vec::new(), written, read, scratch }
+        Self { request: request.into(), layers: Vec::new(), added: 0, written, read, scratch }
     }
 
     /// Adds what [`Plan::run_in_place`] would do.
@@ -138,21 +143,24 @@ impl<'a> Job<'a> {
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {
-        let index = self.layers.len();
-        let layer = Layer::new(plan, source, destination, &self.request, self.layers.last())?;
-        let Footprint { written, read } = layer.footprint(index)?;
+        let layer = Layer::new(plan, source, destination, &self.request, self.added, self.layers.last())?;
+        let Footprint { written, read } = layer.footprint()?;
         for (regions, occupied) in [(&written, &self.written), (&written, &self.read), (&read, &self.written)]
         {
             for region in regions.iter().flatten() {
-                if let Some(other) = occupied.find(region)? {
-                    return Err(Error::OverlappingBuffers { layer: index, other });
+                let Some(other) = occupied.find(region)?.map(|at| &self.layers[at]) else { continue };
+                if !layer.repeats(other) {
+                    return Err(Error::OverlappingBuffers { layer: layer.index, other: other.index });
                 }
+                self.added += 1;
+                return Ok(());
             }
         }
         self.scratch.reserve(layer.scratch_bytes())?;
-        written.into_iter().flatten().for_each(|region| self.written.insert(region, index));
-        read.into_iter().flatten().for_each(|region| self.read.insert(region, index));
+        written.into_iter().flatten().for_each(|region| self.written.insert(region, self.layers.len()));
+        read.into_iter().flatten().for_each(|region| self.read.insert(region, self.layers.len()));
         self.layers.push(layer);
+        self.added += 1;
         Ok(())
     }
 }

@@ -9,9 +9,13 @@ const SHORT_LIST: usize = 24;
 /// The bitmap has a bit for each remainder by this, which tells apart all the blocks of most caches.
 const BITS: usize = 1 << 15;
 
-/// For each position in `ids`, where its id is first listed; `None` if no id is listed twice.
-pub(super) fn first_mentions(ids: &[usize]) -> Result<Option<Vec<usize>>> {
-    if are_plainly_distinct(ids) {
+/// For each position in `ids`, where its id is first listed, or `usize::MAX` for one that is skipped. `None` if
+/// none is skipped and no id is listed twice.
+pub(super) fn first_mentions(
+    ids: &[usize],
+    is_skipped: impl Fn(usize) -> bool,
+) -> Result<Option<Vec<usize>>> {
+    if !(0..ids.len()).any(&is_skipped) && are_plainly_distinct(ids) {
         return Ok(None);
     }
     let no_memory = |_| Error::OutOfMemory { bytes: size_of_val(ids), purpose: "finding repeated block ids" };
@@ -19,7 +23,7 @@ pub(super) fn first_mentions(ids: &[usize]) -> Result<Option<Vec<usize>>> {
     firsts.try_reserve_exact(ids.len()).map_err(no_memory)?;
     for (position, &id) in ids.iter().enumerate() {
         seen.try_reserve(1).map_err(no_memory)?;
-        firsts.push(*seen.entry(id).or_insert(position));
+        firsts.push(if is_skipped(position) { usize::MAX } else { *seen.entry(id).or_insert(position) });
     }
     Ok((seen.len() < ids.len()).then_some(firsts))
 }
@@ -48,12 +52,13 @@ mod tests {
                 let firsts = Vec::from_iter(ids.iter().map(|id| ids.iter().position(|x| x == id).unwrap()));
                 // The squares below 31 all differ.
                 assert_eq!(
-                    first_mentions(&ids),
+                    first_mentions(&ids, |_| false),
                     Ok((len > 31).then_some(firsts)),
                     "{len} spread by {spread}"
                 );
             }
         }
-        assert_eq!(first_mentions(&[5, 2, 5]), Ok(Some(vec![0, 1, 0])));
+        assert_eq!(first_mentions(&[5, 2, 5], |_| false), Ok(Some(vec![0, 1, 0])));
+        assert_eq!(first_mentions(&[5, 2, 5], |at| at == 0), Ok(Some(vec![usize::MAX, 1, 2])));
     }
 }

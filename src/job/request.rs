@@ -1,8 +1,6 @@
 //! Which tokens to move, and checking that against a plan.
 
-use std::sync::Arc;
-
-use super::repeats;
+use super::blocks::{Blocks, List};
 use crate::format::Shape;
 use crate::plan::Plan;
 use crate::{Error, Result};
@@ -18,6 +16,7 @@ use crate::{Error, Result};
 pub struct Request<'a> {
     target: Target<'a>,
     tokens: Option<usize>,
+    null_block: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,57 +33,55 @@ pub(super) enum Checked<'a> {
     Slots(&'a [i64]),
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Blocks<'a> {
-    pub from: &'a [usize],
-    pub to: &'a [usize],
-    /// Positions from here on are zeroed.
-    pub tokens: usize,
-    /// If `to` lists a block twice, the positions at which it first lists each.
-    firsts: Option<Arc<Vec<usize>>>,
-}
-
-impl Blocks<'_> {
-    /// How many different blocks are written.
-    pub fn count(&self) -> usize {
-        self.firsts.as_ref().map_or(self.to.len(), |firsts| firsts.len())
-    }
-
-    /// Where one of those is listed.
-    pub fn position(&self, index: usize) -> usize {
-        self.firsts.as_ref().map_or(index, |firsts| firsts[index])
-    }
-}
-
 impl<'a> Request<'a> {
     /// These blocks, in the request's token order, with the same ids in source and destination.
     ///
     /// A block listed twice is moved once, as at its first position. In place between block sizes, the ids
     /// are those of the larger blocks; out of place, that takes [`mapped`](Self::mapped).
     pub fn blocks(ids: &'a [usize]) -> Self {
-        Self { target: Target::Same(ids), tokens: None }
+        Self::of(Target::Same(ids))
     }
 
     /// The tokens of the `source` blocks, in order, into the `destination` blocks.
     ///
     /// The block sizes may differ. What the source does not fill of the last block becomes zero.
     pub fn mapped(source: &'a [usize], destination: &'a [usize]) -> Self {
-        Self { target: Target::Mapped { from: source, to: destination }, tokens: None }
+        Self::of(Target::Mapped { from: source, to: destination })
     }
 
     /// The source's token `i` into the destination's slot `slots[i]`, which is `block * block_size + token`.
     ///
     /// Negative slots are skipped, and the last write to a slot wins. All other slots keep their contents.
     pub fn slots(slots: &'a [i64]) -> Self {
-        Self { target: Target::Slots(slots), tokens: None }
+        Self::of(Target::Slots(slots))
     }
 
     /// Only the first `tokens` tokens are live: every later slot of the destination blocks becomes zero.
     ///
-    /// It is an error if that would zero part of a block that is listed after a repeat.
+    /// Past the last token, a negative id (one above `isize::MAX`, as `as usize` makes it) is padding, and is skipped.
+    /// It is an error if the count would zero part of a block that is listed after a repeat.
     #[must_use]
     pub fn with_tokens(self, tokens: usize) -> Self {
         Self { tokens: Some(tokens), ..self }
+    }
+
+    /// An entry equal to `id` keeps its place in the count of tokens, and is neither read nor written.
+    ///
+    /// A destination block whose live tokens all come from null blocks is left alone. Where only some do, they become
+    /// zero. An unpaged cache has no null block, if the other is paged and has its own list.
+    ///
+    /// ```
+    /// # use kvpack::*;
+    /// // A sliding window has left the first 128 of these tokens behind.
+    /// let request = Request::blocks(&[0, 0, 7]).with_tokens(130).with_null_block(0);
+    /// ```
+    #[must_use]
+    pub fn with_null_block(self, id: usize) -> Self {
+        Self { null_block: Some(id), ..self }
+    }
+
+    fn of(target: Target<'a>) -> Self {
+        Self { target, tokens: None, null_block: None }
     }
 
     pub(super) fn check(&self, plan: &Plan, in_place: bool) -> Result<Checked<'a>> {
@@ -93,6 +90,7 @@ impl<'a> Request<'a> {
         let (from, to) = match (self.target, self.tokens) {
             (Target::Slots(_), _) if in_place => return moves(),
             (Target::Slots(_), Some(tokens)) => return Err(Error::TokensWithSlots { tokens }),
+            (Target::Slots(_), _) if self.null_block.is_some() => return Err(Error::NullBlockWithSlots {}),
             (Target::Slots(slots), None) => return check_slots(slots, &source, &destination),
             (Target::Same(_), _) if !in_place && source.block_size != destination.block_size => {
                 return Err(Error::UnmappedBlocks { from: source.block_size, to: destination.block_size });
@@ -100,74 +98,23 @@ impl<'a> Request<'a> {
             (Target::Same(ids), _) => (ids, ids),
             (Target::Mapped { from, to }, _) => (from, to),
         };
-        if !in_place {
-            return check_map(from, to, self.tokens, &source, &destination);
-        }
-        if from != to {
+        let list = |ids, side, shape: Shape, other: Shape| {
+            // The only id of an unpaged cache is the commonest null block.
+            let is_unpaged =
+                matches!(self.target, Target::Mapped { .. }) && shape.blocks == 1 && other.blocks > 1;
+            List::new(ids, side, &shape, self.tokens, self.null_block.filter(|_| !is_unpaged))
+        };
+        let (from, to) = if !in_place {
+            (list(from, "source", source, destination)?, list(to, "destination", destination, source)?)
+        } else if from == to {
+            let larger =
+                if source.block_size == plan.route.larger_block_size() { source } else { destination };
+            list(to, "cache", larger, larger).map(|list| (list, list))?
+        } else {
             return moves();
-        }
-        let larger = if source.block_size == plan.route.larger_block_size() { source } else { destination };
-        let capacity = capacity(to, &larger, "cache", self.tokens)?;
-        check_repeats(from, to, self.tokens.unwrap_or(capacity), larger.block_size, true)
+        };
+        Blocks::new(from, to, self.tokens).map(Checked::Blocks)
     }
-}
-
-/// Checks the ids, and that their blocks hold `tokens`. Gives the number that they can hold.
-fn capacity(ids: &[usize], shape: &Shape, side: &'static str, tokens: Option<usize>) -> Result<usize> {
-    if let Some(&block) = ids.iter().find(|&&id| id >= shape.blocks) {
-        return Err(Error::BlockOutOfRange { side, block, blocks: shape.blocks });
-    }
-    let capacity = ids.len().checked_mul(shape.block_size);
-    let capacity = capacity.ok_or(Error::Overflow { what: "the size of the listed blocks" })?;
-    match tokens {
-        Some(tokens) if tokens > capacity => Err(Error::TooManyTokens { side, tokens, capacity }),
-        _ => Ok(capacity),
-    }
-}
-
-fn check_map<'a>(
-    from: &'a [usize],
-    to: &'a [usize],
-    tokens: Option<usize>,
-    source: &Shape,
-    destination: &Shape,
-) -> Result<Checked<'a>> {
-    let available = capacity(from, source, "source", tokens)?;
-    capacity(to, destination, "destination", tokens)?;
-    let expected = available.div_ceil(destination.block_size);
-    if tokens.is_none() && to.len() != expected {
-        return Err(Error::BlockCountMismatch { sources: from.len(), destinations: to.len(), expected });
-    }
-    let same_size = source.block_size == destination.block_size;
-    check_repeats(from, to, tokens.unwrap_or(available), destination.block_size, same_size)
-}
-
-/// Checks that a destination which is listed again has the same source, which takes blocks of the `same_size`.
-fn check_repeats<'a>(
-    from: &'a [usize],
-    to: &'a [usize],
-    tokens: usize,
-    block_size: usize,
-    same_size: bool,
-) -> Result<Checked<'a>> {
-    let Some(mut firsts) = repeats::first_mentions(to)? else {
-        return Ok(Checked::Blocks(Blocks { from, to, tokens, firsts: None }));
-    };
-    let mut repeats = (0..to.len()).filter(|&at| firsts[at] != at);
-    if let Some(at) = repeats.clone().find(|&at| !same_size || from.get(at) != from.get(firsts[at])) {
-        return Err(Error::DuplicateDestination { block: to[at] });
-    }
-    // Which of that block's tokens are live would depend on whether the repeat counts as a position.
-    if let (Some(repeat), Some(&last_new)) = (repeats.next(), firsts.iter().max())
-        && repeat < last_new
-        && tokens < (last_new + 1) * block_size
-    {
-        return Err(Error::AmbiguousTokens { tokens, repeated: to[repeat], block: to[last_new] });
-    }
-    let mut positions = 0..;
-    firsts.retain(|&first| positions.next() == Some(first));
-    firsts.shrink_to_fit();
-    Ok(Checked::Blocks(Blocks { from, to, tokens, firsts: Some(Arc::new(firsts)) }))
 }
 
 fn check_slots<'a>(slots: &'a [i64], source: &Shape, destination: &Shape) -> Result<Checked<'a>> {

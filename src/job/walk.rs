@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::blocks::{Blocks, List};
 use super::layer::Layer;
-use super::request::{Blocks, Checked};
+use super::request::Checked;
 use crate::engine::{Block, Cut, Store, Task, Tile};
 use crate::plan::Unit;
 
@@ -93,12 +94,15 @@ impl<'a> Layer<'a> {
             let (start, head) = (part / all_heads * chunk, part % all_heads);
             let (tokens, at) = (start..block_size.min(start + chunk), position * block_size + start);
             let live = blocks.tokens.saturating_sub(at).min(tokens.len());
-            let first = Tile { source_blocks: Some(blocks.from), live, ..self.tile(head, at, block, tokens) };
+            let first =
+                Tile { source_blocks: Some(blocks.from.ids), live, ..self.tile(head, at, block, tokens) };
             let heads = most_heads.min(all_heads - head).min(parts.end - part);
-            run(match self.unit {
-                Some(_) => Task::InPlace { first, heads },
-                None => Task::OutOfPlace { first, heads, store },
-            });
+            match self.unit {
+                Some(_) => run(Task::InPlace { first, heads }),
+                None if blocks.from.lacks_any(at..at + live) => around_nulls(&first, &blocks.from)
+                    .for_each(|first| run(Task::OutOfPlace { first, heads, store: Store::Cached })),
+                None => run(Task::OutOfPlace { first, heads, store }),
+            }
             part += heads;
         }
     }
@@ -147,4 +151,17 @@ impl<'a> Layer<'a> {
             tokens,
         }
     }
+}
+
+/// Cuts a tile where its source's blocks end, so that what a null block would fill becomes zero.
+fn around_nulls<'a>(tile: &Tile<'a>, source: &List) -> impl Iterator<Item = Tile<'a>> {
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let (first, start) = (tile.first + done, tile.tokens.start + done);
+        let live = tile.live.saturating_sub(done).min(source.block_size - first % source.block_size);
+        let len = if live > 0 { live } else { tile.tokens.end - start };
+        let live = if source.lacks_any(first..first + live) { 0 } else { live };
+        done += len;
+        (len > 0).then_some(Tile { first, live, tokens: start..start + len, ..*tile })
+    })
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Cast, Heads, Plan, cast, in_place};
-use crate::format::Format;
+use super::cast::Casts;
+use super::{Cast, Heads, Plan, in_place};
+use crate::engine::Change;
+use crate::format::{Format, Rotary, Shape};
 use crate::select::Backend;
 use crate::tuning::Stores;
 use crate::{Error, Result};
@@ -25,14 +27,23 @@ pub struct PlanBuilder {
     from: Format,
     to: Format,
     heads: Option<(Range<usize>, usize)>,
-    cast: Option<Cast>,
+    casts: Casts,
+    rotary: Option<(Rotary, Option<usize>)>,
     backend: Option<Backend>,
     stores: Stores,
 }
 
 impl PlanBuilder {
     pub(super) fn new(from: Format, to: Format) -> Self {
-        Self { from, to, heads: None, cast: None, backend: None, stores: Stores::Auto }
+        Self {
+            from,
+            to,
+            heads: None,
+            casts: Casts::Alike(None),
+            rotary: None,
+            backend: None,
+            stores: Stores::Auto,
+        }
     }
 
     /// Moves only the source's heads in `source`, to the heads starting at `destination`.
@@ -42,7 +53,19 @@ impl PlanBuilder {
 
     /// Allows a change of element type.
     pub fn cast(self, cast: Cast) -> Self {
-        Self { cast: Some(cast), ..self }
+        Self { casts: Casts::Alike(Some(cast)), ..self }
+    }
+
+    /// In place of [`cast`](Self::cast), one for each of the source's heads, moved or not, with that head's scales.
+    ///
+    /// Layers whose scales differ each take a plan of their own.
+    pub fn cast_by_head(self, casts: impl IntoIterator<Item = Cast>) -> Self {
+        Self { casts: Casts::ByHead(casts.into_iter().collect()), ..self }
+    }
+
+    /// Reorders the first `channels` of each key, or all of them. At most 1,024 may rotate.
+    pub fn rotary(self, rotary: Rotary, channels: Option<usize>) -> Self {
+        Self { rotary: Some((rotary, channels)), ..self }
     }
 
     /// Forces a backend, in place of [`Backend::selected`].
@@ -60,7 +83,7 @@ impl PlanBuilder {
     /// # Errors
     ///
     /// The head sizes differ, the heads do not fit, the cast does not lead from one type to the other or has an
-    /// unusable scale, or the backend cannot run here.
+    /// unusable scale, the rotary channels are not pairs within a key, or the backend cannot run here.
     pub fn build(self) -> Result<Plan> {
         let (a, b) = (self.from.shape(), self.to.shape());
         for (dimension, from, to) in
@@ -71,13 +94,19 @@ impl PlanBuilder {
             }
         }
         let heads = Heads::new(self.heads, a.heads, b.heads)?;
-        let factors = cast::factors(self.cast, self.from.dtype(), self.to.dtype())?;
+        let change = Change {
+            scales: self.casts.scales(self.from.dtype(), self.to.dtype(), a.heads)?,
+            rotary: self
+                .rotary
+                .map(|(rotary, channels)| Ok((rotary, rotating(channels, &a)?)))
+                .transpose()?,
+        };
         let backend = match self.backend {
             Some(forced) => forced,
             None => Backend::selected()?.backend,
         };
         Ok(Plan {
-            route: backend.route(self.from, self.to, factors)?,
+            route: backend.route(self.from, self.to, change)?,
             backend,
             heads,
             stores: self.stores,
@@ -85,4 +114,20 @@ impl PlanBuilder {
             in_place: in_place::unit(&self.from, &self.to, heads),
         })
     }
+}
+
+fn rotating(stated: Option<usize>, shape: &Shape) -> Result<usize> {
+    let (channels, key_dim) = (stated.unwrap_or(shape.key_dim), shape.key_dim);
+    let rule = if stated.is_none() && shape.is_latent() {
+        "only a part of a latent row rotates, so describe that part alone and state its size"
+    } else if channels == 0 || !channels.is_multiple_of(2) {
+        "they turn in pairs, so their number must be even and at least 2"
+    } else if channels > key_dim {
+        "the key has too few"
+    } else if channels > Rotary::MOST_CHANNELS {
+        "at most 1024 may rotate"
+    } else {
+        return Ok(channels);
+    };
+    Err(Error::InvalidRotary { channels, key_dim, rule })
 }

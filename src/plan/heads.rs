@@ -35,7 +35,7 @@ pub fn heads_of_rank(heads: usize, ranks: usize, rank: usize) -> Result<Range<us
 }
 
 /// `count` heads, starting at `from` in the source and at `to` in the destination.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Heads {
     pub from: usize,
     pub to: usize,

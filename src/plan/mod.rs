@@ -96,6 +96,13 @@ impl Plan {
     pub fn can_run_in_place(&self) -> bool {
         self.in_place.is_ok()
     }
+
+    /// Whether both write the same bytes, whatever their backends.
+    pub(crate) fn writes_as(&self, other: &Self) -> bool {
+        let [a, b] =
+            [self, other].map(|plan| (plan.source(), plan.destination(), plan.heads, &plan.route.change));
+        a == b
+    }
 }
 
 fn packed(plain: Format, layout: Layout) -> Result<Format> {

@@ -49,7 +49,7 @@ fn memory() -> Vec<u8> {
 
 fn route(backend: Backend, [from, to]: [Layout; 2]) -> Result<Route> {
     let plain = Format::fused(DType::Bits16, SHAPE, Order::HeadMajor)?;
-    backend.route(plain.with_layout(from)?, plain.with_layout(to)?, [1.0; 2])
+    backend.route(plain.with_layout(from)?, plain.with_layout(to)?, Default::default())
 }
 
 /// The routes must be from [`route`].

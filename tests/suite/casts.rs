@@ -1,12 +1,12 @@
-//! Every cast, over every 16-bit input and the f32 inputs around each rounding boundary.
+//! Every cast, over every 8-bit and 16-bit input and the f32 inputs around each rounding boundary.
 
-use kvpack::DType::{Bf16, F8E4M3, F8E5M2, F16, F32};
+use kvpack::DType::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16, F32};
 use kvpack::{Backend, Cast, DType, Layout, Order, Shape};
-use kvpack_model::{Cache, Case, Form, Target, Values, convert};
+use kvpack_model::{Cache, Case, FP8, Form, Target, Values, WIDE, convert};
 
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn(Backend)> = named![rounding_all_inputs, quantising_all_inputs, from_f32];
+pub const TESTS: Tests<fn(Backend)> = named![rounding_all_inputs, quantising_all_inputs, from_f32, from_fp8];
 pub const ORACLE_TESTS: Tests<fn()> = named![the_oracle_gives_known_codes];
 
 const INPUTS: usize = 1 << 16;
@@ -40,7 +40,7 @@ fn rounding_all_inputs(backend: Backend) {
 }
 
 fn quantising_all_inputs(backend: Backend) {
-    for (from, to) in [(F16, F8E4M3), (F16, F8E5M2), (Bf16, F8E4M3), (Bf16, F8E5M2)] {
+    for (from, to) in FP8.into_iter().flat_map(|to| [(F16, to), (Bf16, to)]) {
         for dim in ROW_LENGTHS {
             counting(from, to, Cast::Quantize { key_scale: 1.0, value_scale: 0.0213 }, dim, 1)
                 .assert_right(backend);
@@ -56,9 +56,29 @@ fn quantising_all_inputs(backend: Backend) {
 fn from_f32(backend: Backend) {
     let rounds = if backend.is_emulated() { 3 } else { Values::F32_BOTTOMS.len() };
     let quantize = Cast::Quantize { key_scale: 1.0, value_scale: 0.37 };
-    for (to, cast) in [(F16, Cast::Round), (Bf16, Cast::Round), (F8E4M3, quantize), (F8E5M2, quantize)] {
+    for (to, cast) in
+        [(F16, Cast::Round), (Bf16, Cast::Round)].into_iter().chain(FP8.map(|to| (to, quantize)))
+    {
         for dim in ROW_LENGTHS {
             counting(F32, to, cast, dim, rounds).assert_right(backend);
+        }
+    }
+}
+
+fn from_fp8(backend: Backend) {
+    // Results that are exact, rounded, denormal and too large.
+    let scales = [(1.0, 0.0213), (f32::MIN_POSITIVE, 3e-6), (417.3, 8e37)];
+    let scaled = scales.map(|(key_scale, value_scale)| Cast::Dequantize { key_scale, value_scale });
+    for (from, to) in FP8.into_iter().flat_map(|from| WIDE.into_iter().chain(FP8).map(move |to| (from, to))) {
+        let casts = [Cast::Round].into_iter().chain(scaled.into_iter().filter(|_| to.size() > 1));
+        // Whole vectors, a last one that steps back, and rows too short for any.
+        for (cast, dim) in casts.flat_map(|cast| [128, 72, 15].map(|dim| (cast, dim))) {
+            let shape = Shape::unpaged(256usize.div_ceil(dim), 1, dim);
+            let source = Cache { form: Form::Separate(Order::HeadMajor), ..Cache::fused(from, shape) };
+            let case = Case::new(source, Cache { dtype: to, ..source }, Target::Blocks(vec![0]));
+            let case = Case { cast: Some(cast), values: Values::Counting, ..case };
+            case.assert_right(backend);
+            Case { in_place: to.size() == 1, ..case }.assert_right(backend);
         }
     }
 }
@@ -87,4 +107,18 @@ fn the_oracle_gives_known_codes() {
         assert_eq!(codes, [e4m3, e5m2], "{value}");
     }
     assert_eq!(convert(8f32.to_bits(), F32, F8E4M3, 8.0), 0x38);
+    for (value, codes) in
+        [(1.0, [0x40, 0x40]), (-0.0, [0, 0]), (-240.0, [0xff, 0xe0]), (f32::NAN, [0x7f, 0x7f])]
+    {
+        assert_eq!(
+            [F8E4M3Fnuz, F8E5M2Fnuz].map(|to| convert(f32::to_bits(value), F32, to, 1.0)),
+            codes,
+            "{value}"
+        );
+    }
+    let widened = |code| FP8.map(|from| f32::from_bits(convert(code, from, F32, 1.0)).to_string());
+    assert_eq!(widened(0x40), ["2", "2", "1", "1"]);
+    assert_eq!(widened(0x80), ["-0", "-0", "NaN", "NaN"]);
+    assert_eq!(widened(0x7c), ["384", "inf", "192", "32768"]);
+    assert_eq!(widened(0xff), ["NaN", "NaN", "-240", "-57344"]);
 }

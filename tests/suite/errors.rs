@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::ptr;
 
-use kvpack::DType::{Bf16, Bits16, F8E4M3, F16, F32};
+use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32};
 use kvpack::{
-    Backend, Buffer, BufferMut, Cast, Error, Format, Job, Layout, Order, Plan, Shape, Strides, half,
+    Backend, Buffer, BufferMut, Cast, Error, Format, Job, Layout, Order, Plan, Rotary, Shape, Strides, half,
     heads_of_rank,
 };
 use kvpack_model::{Cache, Case, Form, Outcome, Target};
@@ -24,7 +24,7 @@ type Row = (Error, &'static str, &'static str);
 fn every_error_names_its_cause() {
     let rows = [settings(), formats(), plans(), in_place(), requests(), buffers()].concat();
     for (error, variant, words) in &rows {
-        assert!(format!("{error:?}").starts_with(&format!("{variant} ")), "{error:?} is not {variant}");
+        assert!(format!("{error:?}").split(' ').next() == Some(variant), "{error:?} is not {variant}");
         assert!(error.to_string().contains(words), "{error:?} says \"{error}\", without \"{words}\"");
     }
 
@@ -112,6 +112,12 @@ fn plans() -> Vec<Row> {
         refusal(|case| (case.source.dtype, case.destination.dtype, case.cast) = (from, to, cast))
     };
     let scales = |key_scale, value_scale| Some(Cast::Quantize { key_scale, value_scale });
+    let rotary = |shape, channels| {
+        let cache = Cache::fused(Bf16, shape);
+        refusal(|case| {
+            (case.source, case.destination, case.rotary) = (cache, cache, Some((Rotary::ToHalves, channels)))
+        })
+    };
     vec![
         (Plan::pack(format(), Layout::Plain).unwrap_err(), "NotPlainAndPacked", "the plain layout"),
         (Plan::unpack(packed, Layout::Amx).unwrap_err(), "NotPlainAndPacked", "a vec format"),
@@ -132,7 +138,25 @@ fn plans() -> Vec<Row> {
         (cast(Bf16, F8E4M3, None), "InvalidCast", "quantising"),
         (cast(Bf16, F8E4M3, Some(Cast::Round)), "InvalidCast", "quantising"),
         (cast(F16, Bf16, scales(1.0, 1.0)), "InvalidCast", "only when quantising"),
-        (cast(F8E4M3, Bf16, Some(Cast::Round)), "InvalidCast", "only f16, bf16 and f32"),
+        (cast(F8E4M3, Bf16, None), "InvalidCast", "dequantising"),
+        (cast(F8E4M3, Bf16, scales(1.0, 1.0)), "InvalidCast", "dequantising"),
+        (cast(F8E4M3, F8E5M2, scales(1.0, 1.0)), "InvalidCast", "only when quantising"),
+        (
+            cast(F8E4M3, Bf16, Some(Cast::Dequantize { key_scale: 1.0, value_scale: 0.0 })),
+            "InvalidScale",
+            "value scale is 0",
+        ),
+        (
+            refusal(|case| case.head_casts = vec![Cast::Round; 3]),
+            "CastCount",
+            "3 heads, but the source has 2",
+        ),
+        (rotary(SHAPE, Some(7)), "InvalidRotary", "7 rotary channels of a key of 16: they turn in pairs"),
+        (rotary(SHAPE, Some(0)), "InvalidRotary", "at least 2"),
+        (rotary(SHAPE, Some(18)), "InvalidRotary", "too few"),
+        (rotary(Shape { key_dim: 15, ..SHAPE }, None), "InvalidRotary", "even"),
+        (rotary(Shape { key_dim: 1026, ..SHAPE }, None), "InvalidRotary", "at most 1024"),
+        (rotary(Shape::latent(4, 16, 576), None), "InvalidRotary", "latent"),
         (cast(Bf16, Bits16, Some(Cast::Round)), "InvalidCast", "raw bits"),
         (cast(Bf16, F8E4M3, scales(0.0, 1.0)), "InvalidScale", "key scale is 0"),
         (cast(Bf16, F8E4M3, scales(1.0, -2.0)), "InvalidScale", "value scale is -2"),
@@ -196,7 +220,15 @@ fn requests() -> Vec<Row> {
     vec![
         (mapped(&[0, 4], &[0, 1], None), "BlockOutOfRange", "block 4 is out of range: the source has 4"),
         (mapped(&[0, 1], &[0, 4], None), "BlockOutOfRange", "the destination has 4"),
-        (in_place(&[0, 1, usize::MAX], None), "BlockOutOfRange", "the cache has 4"),
+        (in_place(&[0, 1, isize::MAX as usize], None), "BlockOutOfRange", "the cache has 4"),
+        (in_place(&[0, 1, usize::MAX], None), "BlockOutOfRange", "block -1 is out of range: it is negative"),
+        (in_place(&[0, 1, usize::MAX], Some(33)), "BlockOutOfRange", "the cache has live tokens there"),
+        (mapped(&[0, usize::MAX], &[0, 1], Some(17)), "BlockOutOfRange", "the source has live tokens"),
+        (
+            refusal(|case| (case.target, case.null_block) = (Target::Slots(vec![0]), Some(0))),
+            "NullBlockWithSlots",
+            "negative",
+        ),
         (mapped(&[0, 1, 2], &[3, 0, 3], None), "DuplicateDestination", "block 3"),
         (
             mapped(&[0, 1], &[0], None),
@@ -230,14 +262,14 @@ fn buffers() -> Vec<Row> {
     let bytes = |offset| ptr::slice_from_raw_parts_mut(start.wrapping_add(offset), 2 * len);
     let separate = Plan::pack(Format::separate(Bf16, SHAPE, Order::HeadMajor).unwrap(), Layout::Amx).unwrap();
     // SAFETY: every range is within `memory`, which nothing else uses meanwhile. Overlap is kvpack's to find.
-    let [misaligned, source_in_destination, keys_in_values, layer_twice] = unsafe {
+    let [misaligned, source_in_destination, keys_in_values, layer_in_layer] = unsafe {
         let at = |offset| BufferMut::from_raw(bytes(offset), None);
         let mut job = Job::new(&[0]);
         [
             plan.run_in_place(at(1), &[0]),
             plan.run(Buffer::from_raw(bytes(0), None), at(2 * len - 2), &[0]),
             separate.run_in_place(BufferMut::from_raw(bytes(0), Some(bytes(2))), &[0]),
-            job.add_in_place(&plan, at(0)).and_then(|()| job.add_in_place(&plan, at(0))),
+            job.add_in_place(&plan, at(0)).and_then(|()| job.add_in_place(&plan, at(2))),
         ]
     };
     let starved = with_heap_limit(1000, || plan.run_in_place(&mut memory, &[0]));
@@ -255,7 +287,7 @@ fn buffers() -> Vec<Row> {
         (misaligned.unwrap_err(), "Misaligned", "2-byte"),
         (source_in_destination.unwrap_err(), "OverlappingBuffers", "layer 0"),
         (keys_in_values.unwrap_err(), "OverlappingBuffers", "layer 0"),
-        (layer_twice.unwrap_err(), "OverlappingBuffers", "layer 1 overlaps a buffer of layer 0"),
+        (layer_in_layer.unwrap_err(), "OverlappingBuffers", "layer 1 overlaps a buffer of layer 0"),
     ]
 }
 

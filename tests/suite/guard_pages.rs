@@ -3,7 +3,7 @@
 //! The property tests run between guard pages too. These make sure of every kernel at both ends.
 
 use kvpack::DType::{Bf16, Bits8, Bits16, Bits32, F8E4M3, F16, F32};
-use kvpack::{Backend, Cast, DType, Layout, Order, Shape, Stores};
+use kvpack::{Backend, Cast, DType, Layout, Order, Rotary, Shape, Stores};
 use kvpack_model::{Cache, Case, Form, Placement, Target};
 
 use crate::{Tests, named};
@@ -15,6 +15,7 @@ pub const TESTS: Tests<fn(Backend)> = named![
     ragged_slots,
     long_tiles,
     casting,
+    reordering,
     partial_blocks_and_slots,
     rewritten_slots,
     regrouping
@@ -112,11 +113,26 @@ fn long_tiles(backend: Backend) {
     }
 }
 
+fn reordering(backend: Backend) {
+    for (dtype, key_dim) in
+        [F8E4M3, Bf16, F32].into_iter().flat_map(|dtype| [128, 70, 2].map(|dim| (dtype, dim)))
+    {
+        let shape = Shape { key_dim, ..Shape::unpaged(3, 1, 1) };
+        let cache = Cache { form: Form::Separate(Order::HeadMajor), ..Cache::fused(dtype, shape) };
+        for rotary in Rotary::ALL.iter().flat_map(|&rotary| [(rotary, None), (rotary, Some(2))]) {
+            in_and_out_of_place(backend, Case { rotary: Some(rotary), ..first_block(cache, cache) });
+        }
+    }
+}
+
 fn casting(backend: Backend) {
     let quantize = Cast::Quantize { key_scale: 1.0, value_scale: 2.0 };
     let rounding =
         [(F16, Bf16), (Bf16, F16), (Bf16, F32), (F32, F16)].map(|(from, to)| (from, to, Cast::Round));
-    for (from, to, cast) in rounding.into_iter().chain([(Bf16, F8E4M3, quantize), (F32, F8E4M3, quantize)]) {
+    let widening = [Bf16, F32, DType::F8E5M2].map(|to| (F8E4M3, to, Cast::Round));
+    for (from, to, cast) in
+        rounding.into_iter().chain(widening).chain([(Bf16, F8E4M3, quantize), (F32, F8E4M3, quantize)])
+    {
         for dim in [1, 7, 8, 17, 32, 63, 64, 87] {
             let shape = Shape::unpaged(8, 1, dim);
             let case = first_block(Cache::fused(from, shape), Cache::fused(to, shape));

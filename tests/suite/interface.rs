@@ -4,8 +4,8 @@ use std::ptr;
 
 use kvpack::half::{bf16, f16};
 use kvpack::{
-    Backend, BufferMut, Cast, DType, Format, Job, Layout, Order, Piece, Plan, Request, Shape, Strides,
-    heads_of_rank,
+    Backend, BufferMut, Cast, DType, Format, Job, Layout, Order, Piece, Plan, Request, Rotary, Shape,
+    Strides, heads_of_rank,
 };
 use kvpack_model::{Cache, Case, Form, Target};
 
@@ -17,6 +17,8 @@ pub const TESTS: Tests<fn()> = named![
     plans_and_pieces_cross_threads,
     typed_slices_and_pairs,
     layers_inside_blocks,
+    a_repeated_layer_is_converted_once,
+    null_blocks_leave_gaps,
     everything_in_one_call,
     views_with_unequal_strides,
 ];
@@ -35,9 +37,10 @@ fn ranks_get_their_heads() {
 
 fn names_parse_back() {
     let layouts: Vec<_> = Layout::ALL.iter().map(Layout::to_string).collect();
-    assert_eq!(layouts, ["plain", "vec", "amx", "amx-fp8", "bfmmla"]);
+    assert_eq!(layouts, ["plain", "vec", "amx", "amx-fp8", "bfmmla", "rocm", "aiter"]);
     Layout::ALL.iter().for_each(|&layout| assert_eq!(layout.to_string().parse(), Ok(layout)));
     DType::ALL.iter().for_each(|&dtype| assert_eq!(dtype.to_string().parse(), Ok(dtype)));
+    Rotary::ALL.iter().for_each(|&rotary| assert_eq!(rotary.to_string().parse(), Ok(rotary)));
     Backend::ALL.iter().for_each(|&backend| assert_eq!(backend.to_string().parse(), Ok(backend)));
 }
 
@@ -97,6 +100,42 @@ fn layers_inside_blocks() {
     }
     job.run();
     assert!(cache == expected);
+}
+
+fn a_repeated_layer_is_converted_once() {
+    let format = Format::fused(DType::Bits8, Shape::unpaged(2, 1, 2), Order::HeadMajor).unwrap();
+    let [first, alike, unlike] =
+        [Plan::pack, Plan::pack, Plan::unpack].map(|plan| plan(format, Layout::Vec).unwrap());
+    let mut cache = [1u8, 2, 3, 4, 5, 6, 7, 8];
+    let (bytes, mut job) = (ptr::from_mut(&mut cache[..]), Job::new(&[0]));
+    // SAFETY: the cache is initialised, and nothing but the job uses it until the job has run.
+    let added = [&first, &alike, &unlike]
+        .map(|plan| job.add_in_place(plan, unsafe { BufferMut::from_raw(bytes, None) }));
+    job.run();
+    assert!(matches!(
+        added,
+        [Ok(()), Ok(()), Err(kvpack::Error::OverlappingBuffers { layer: 2, other: 0, .. })]
+    ));
+    assert_eq!(cache, [1, 5, 2, 6, 3, 4, 7, 8]);
+}
+
+fn null_blocks_leave_gaps() {
+    let format =
+        |blocks, size| Format::fused(DType::Bits8, Shape::latent(blocks, size, 1), Order::HeadMajor).unwrap();
+    let moved = |from, source: &[u8], request: Request| {
+        let mut cache = [9u8; 8];
+        Plan::builder(from, format(4, 2))
+            .build()
+            .unwrap()
+            .run(source, &mut cache, request.with_null_block(0))
+            .unwrap();
+        cache
+    };
+    // Block 1 has only null sources, block 2 has one, and the padding is skipped.
+    let window = Request::mapped(&[0, 0, 0, 2, 1, usize::MAX], &[1, 2, 3, usize::MAX]).with_tokens(5);
+    assert_eq!(moved(format(3, 1), &[1, 2, 3], window), [9, 9, 9, 9, 0, 3, 2, 0]);
+    // The one block of an unpaged source is not null.
+    assert_eq!(moved(format(1, 4), &[1, 2, 3, 4], Request::mapped(&[0], &[0, 3])), [9, 9, 9, 9, 9, 9, 3, 4]);
 }
 
 /// Token-major f16 in blocks of 16, heads 4 to 7, 130 tokens, into bf16 `amx` in blocks of 64.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Debug;
 
-use kvpack::Backend;
+use kvpack::{Backend, Rotary};
 use kvpack_model::{Case, Family, Outcome, Runner, Target, buffer_mut, check_as_one_job, splitmix64};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -67,10 +67,18 @@ fn round_trips(backend: Backend) {
         let mut case =
             Case::valid([Family::InPlace, Family::Regrouped][usize::from(bytes[0] % 2)], &bytes[1..]);
         case.destination.dtype = case.source.dtype;
-        Case { tokens: None, ..case }
+        Case {
+            cast: None,
+            head_casts: Vec::new(),
+            tokens: None,
+            target: without_padding(case.target),
+            ..case
+        }
     };
     for_all(2, lossless, |there| {
-        let back = Case { source: there.destination, destination: there.source, ..there.clone() };
+        let undo = |rotary| if rotary == Rotary::ToHalves { Rotary::ToInterleaved } else { Rotary::ToHalves };
+        let rotary = there.rotary.map(|(rotary, channels)| (undo(rotary), channels));
+        let back = Case { source: there.destination, destination: there.source, rotary, ..there.clone() };
         let mut cache = there.source.allocate();
         for (byte, index) in cache.iter_mut().flat_map(|buffer| buffer.bytes_mut()).zip(0..) {
             *byte = splitmix64(index) as u8;
@@ -86,6 +94,11 @@ fn round_trips(backend: Backend) {
     });
 }
 
+fn without_padding(target: Target) -> Target {
+    let Target::Blocks(ids) = target else { panic!("{target:?} is not in place") };
+    Target::Blocks(ids.into_iter().filter(|id| id.cast_signed() >= 0).collect())
+}
+
 fn pieces(backend: Backend) {
     let large = |bytes: &[u8]| {
         let count = 2 + usize::from(bytes[0] % 4);
@@ -98,8 +111,8 @@ fn pieces(backend: Backend) {
 /// Work that is still under way when the plan, the backend or the scratch changes must not be lost.
 fn jobs_of_unlike_layers(backend: Backend) {
     let layer = |bytes: &[u8]| {
-        let case =
-            Case { target: Target::Mapped(vec![0], vec![0]), tokens: None, ..Case::any_valid(&bytes[1..]) };
+        let target = Target::Mapped(vec![0], vec![0]);
+        let case = Case { target, tokens: None, null_block: None, ..Case::any_valid(&bytes[1..]) };
         let fills_one_block =
             case.in_place || case.source.shape.block_size <= case.destination.shape.block_size;
         let backends = [backend, backend, backend, Backend::Portable, Backend::Scalar];

@@ -32,8 +32,9 @@ fn every_layout_element_size_and_cast_has_a_row() {
     for &layout in Layout::ALL {
         for &from in DType::ALL {
             for &to in DType::ALL {
-                // Without a cast, the raw bits of a size stand for all its types.
-                let distinct = from != to || from.name().starts_with("bits");
+                // The raw bits of a size stand for all its types, and one layout for all in a cast.
+                let distinct =
+                    if from == to { from.name().starts_with("bits") } else { layout == Layout::Plain };
                 let conversion = Conversion { layout, from, to };
                 if distinct && conversion.plan(Backend::Scalar, shape).is_ok() {
                     needed.push(conversion);
@@ -75,9 +76,11 @@ impl Conversion {
         let fused = |dtype| Format::fused(dtype, shape, Order::HeadMajor);
         let builder =
             Plan::builder(fused(self.from)?, fused(self.to)?.with_layout(self.layout)?).backend(backend);
-        match self.to.size() {
+        let (key_scale, value_scale) = (0.5, 0.0213);
+        match (self.from.size(), self.to.size()) {
             _ if self.from == self.to => builder,
-            1 => builder.cast(Cast::Quantize { key_scale: 0.5, value_scale: 0.0213 }),
+            (2.., 1) => builder.cast(Cast::Quantize { key_scale, value_scale }),
+            (1, 2..) => builder.cast(Cast::Dequantize { key_scale, value_scale }),
             _ => builder.cast(Cast::Round),
         }
         .build()

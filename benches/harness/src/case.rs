@@ -1,7 +1,7 @@
 //! Every hand-off that is measured and checked.
 
-use kvpack::DType::{self, Bf16, F8E4M3, F8E5M2, F16, F32};
-use kvpack::{Layout, Order};
+use kvpack::DType::{self, Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F16, F32};
+use kvpack::{Layout, Order, Rotary};
 
 use crate::{Form, Model, Recipe};
 
@@ -78,6 +78,25 @@ impl Case {
         case("f32-to-f16", |r| dtypes(r, F32, F16)),
         case("bf16-to-e4m3", |r| dtypes(r, Bf16, F8E4M3)),
         case("bf16-to-e5m2", |r| dtypes(r, Bf16, F8E5M2)),
+        case("bf16-to-e4m3fnuz", |r| dtypes(r, Bf16, F8E4M3Fnuz)),
+        case("bf16-to-e4m3-by-head", |r| by_head(r, Bf16, F8E4M3)),
+        case("e4m3-to-bf16", |r| dtypes(r, F8E4M3, Bf16)),
+        case("e4m3-to-bf16-by-head", |r| by_head(r, F8E4M3, Bf16)),
+        case("e5m2-to-f32", |r| {
+            dtypes(r, F8E5M2, F32);
+            r.to.layout = Layout::Vec;
+        }),
+        case("e4m3fnuz-to-e4m3", |r| dtypes(r, F8E4M3Fnuz, F8E4M3)),
+        case("null-blocks", |r| r.has_gaps = true),
+        case("rocm-16-to-64", |r| from_amd(r, Layout::Rocm)),
+        case("aiter-16-to-64", |r| from_amd(r, Layout::Aiter)),
+        case("to-rocm", |r| (r.to.form, r.to.layout) = (Form::Split, Layout::Rocm)),
+        case("to-aiter", |r| (r.to.form, r.to.layout) = (Form::Split, Layout::Aiter)),
+        case("to-interleaved", |r| r.rotary = Some((Rotary::ToInterleaved, None))),
+        case("to-halves", |r| r.rotary = Some((Rotary::ToHalves, None))),
+        case("to-interleaved-partly", |r| {
+            r.rotary = Some((Rotary::ToInterleaved, Some(r.from.model.key_dim.div_ceil(8) * 2)));
+        }),
         case("192-128-in-place", |r| {
             for model in [&mut r.from.model, &mut r.to.model] {
                 (model.key_dim, model.value_dim) = (192, 128);
@@ -142,6 +161,16 @@ fn upper_heads(recipe: &mut Recipe) {
 
 fn dtypes(recipe: &mut Recipe, from: DType, to: DType) {
     (recipe.from.model.dtype, recipe.to.model.dtype) = (from, to);
+}
+
+fn by_head(recipe: &mut Recipe, from: DType, to: DType) {
+    dtypes(recipe, from, to);
+    recipe.scales_by_head = true;
+}
+
+fn from_amd(recipe: &mut Recipe, layout: Layout) {
+    (recipe.from.form, recipe.from.layout) = (Form::Split, layout);
+    block_sizes(recipe, 16, 64);
 }
 
 fn stored_as(recipe: &mut Recipe, dtype: DType, layout: Layout) {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use kvpack::{Backend, Cast, DType, Format, Layout, Order, Plan, Shape, Stores};
+use kvpack::{Backend, Cast, DType, Format, Layout, Order, Plan, Rotary, Shape, Stores};
 
 use crate::Model;
 
@@ -70,6 +70,12 @@ pub struct Recipe {
     pub by_slot: bool,
     /// As in [`kvpack::PlanBuilder::heads`].
     pub heads: Option<(Range<usize>, usize)>,
+    /// Whether a cast between fp8 and a wider type has scales for each head.
+    pub scales_by_head: bool,
+    /// As in [`kvpack::PlanBuilder::rotary`].
+    pub rotary: Option<(Rotary, Option<usize>)>,
+    /// Whether the block lists have null blocks before the live ones, and padding after them.
+    pub has_gaps: bool,
     /// How the destination is written.
     pub stores: Stores,
 }
@@ -85,6 +91,9 @@ impl Recipe {
             tokens: tokens.max(model.block_size),
             by_slot: false,
             heads: None,
+            scales_by_head: false,
+            rotary: None,
+            has_gaps: false,
             stores: Stores::Auto,
         }
     }
@@ -126,13 +135,31 @@ impl Recipe {
         [self.from, self.to].map(|side| side.shape(self.tokens, capacity))
     }
 
-    /// The cast between the two element types, if they differ.
-    pub fn cast(&self) -> Option<Cast> {
-        match self.dtypes() {
-            [from, to] if from == to => None,
-            [_, DType::F8E4M3 | DType::F8E5M2] => Some(Cast::Quantize { key_scale: 0.03, value_scale: 0.7 }),
-            _ => Some(Cast::Round),
+    /// If the element types differ, one cast for all the source's heads or one for each.
+    pub fn casts(&self) -> Vec<Cast> {
+        let [from, to] = self.dtypes();
+        let cast = |head: usize| {
+            let (key_scale, value_scale) = (0.03 * (1 + head) as f32, 0.7 / (1 + head) as f32);
+            match (from.size(), to.size()) {
+                (2.., 1) => Cast::Quantize { key_scale, value_scale },
+                (1, 2..) => Cast::Dequantize { key_scale, value_scale },
+                _ => Cast::Round,
+            }
+        };
+        let heads = if self.scales_by_head { self.from.model.heads } else { 1 };
+        (0..heads).filter(|_| from != to).map(cast).collect()
+    }
+
+    /// The lists, token count and null block of a request whose live tokens are in these blocks.
+    pub fn listed(&self, ids: [Vec<usize>; 2]) -> ([Vec<usize>; 2], usize, Option<usize>) {
+        const NULL: usize = isize::MAX as usize;
+        if !self.has_gaps {
+            return (ids, self.tokens, None);
         }
+        // Both sides have the same block size.
+        let behind = ids[0].len();
+        let lists = ids.map(|ids| [vec![NULL; behind], ids, vec![usize::MAX; behind]].concat());
+        (lists, behind * self.to.model.block_size + self.tokens, Some(NULL))
     }
 
     pub(crate) fn formats(&self, capacity: usize) -> kvpack::Result<[Format; 2]> {
@@ -145,8 +172,13 @@ impl Recipe {
         if let Some((range, first)) = self.heads.clone() {
             builder = builder.heads(range, first);
         }
-        if let Some(cast) = self.cast() {
-            builder = builder.cast(cast);
+        builder = match self.casts()[..] {
+            [] => builder,
+            [cast] => builder.cast(cast),
+            _ => builder.cast_by_head(self.casts()),
+        };
+        if let Some((rotary, channels)) = self.rotary {
+            builder = builder.rotary(rotary, channels);
         }
         builder.build()
     }

@@ -34,6 +34,8 @@ pub(crate) struct Draw {
     from: Vec<usize>,
     to: Vec<usize>,
     slots: Option<Vec<i64>>,
+    /// As in [`Recipe::listed`].
+    listed: ([Vec<usize>; 2], usize, Option<usize>),
 }
 
 impl<'m> Rig<'m> {
@@ -118,15 +120,14 @@ impl<'m> Rig<'m> {
             let first = self.rng.usize(..=to.len() * to_size - tokens);
             (first..first + tokens).map(|at| (to[at / to_size] * to_size + at % to_size) as i64).collect()
         });
-        Draw { from, to, slots }
+        Draw { listed: self.recipe.listed([from.clone(), to.clone()]), from, to, slots }
     }
 
     /// Builds and runs the job, as an engine would for each request.
     pub fn run(&mut self, plan: &Plan, draw: &Draw, threads: usize) -> Result<()> {
         let sources = self.source.chunks_exact(self.stride);
         let destinations = self.destination.chunks_exact_mut(self.stride);
-        job(plan, draw.request(self.recipe.tokens), self.places, sources, destinations)?
-            .run_on_threads(threads);
+        job(plan, draw.request(), self.places, sources, destinations)?.run_on_threads(threads);
         Ok(())
     }
 
@@ -180,7 +181,7 @@ impl<'m> Rig<'m> {
         let plan = self.plan(Backend::Scalar)?;
         let (sources, destinations) =
             (self.source.chunks_exact(self.stride).skip(layer), [&mut *self.expected].into_iter());
-        job(&plan, draw.request(self.recipe.tokens), self.places, sources, destinations)?.run();
+        job(&plan, draw.request(), self.places, sources, destinations)?.run();
         Ok(())
     }
 
@@ -200,11 +201,11 @@ impl<'m> Rig<'m> {
 }
 
 impl Draw {
-    fn request(&self, tokens: usize) -> Request<'_> {
-        match &self.slots {
-            Some(slots) => Request::slots(slots),
-            None => Request::mapped(&self.from, &self.to).with_tokens(tokens),
-        }
+    fn request(&self) -> Request<'_> {
+        let ([from, to], tokens, null_block) = &self.listed;
+        let request =
+            self.slots.as_deref().map_or(Request::mapped(from, to).with_tokens(*tokens), Request::slots);
+        null_block.map_or(request, |id| request.with_null_block(id))
     }
 }
 
@@ -259,7 +260,7 @@ mod tests {
         for (read, right) in [(1, true), (0, false)] {
             let sources = rig.source.chunks(stride).skip(read);
             let destinations = rig.destination.chunks_mut(stride).skip(1).take(1);
-            job(&plan, draw.request(64), rig.places, sources, destinations).unwrap().run();
+            job(&plan, draw.request(), rig.places, sources, destinations).unwrap().run();
             assert_eq!(rig.compare(1, Backend::Portable).is_ok(), right);
         }
     }

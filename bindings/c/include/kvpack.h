@@ -26,7 +26,7 @@
 #define KVPACK_ABI_MAJOR 1
 
 // Rises when functions, constants or trailing struct fields are added.
-#define KVPACK_ABI_MINOR 1
+#define KVPACK_ABI_MINOR 2
 
 // How a call ended. Later versions may add errors, so compare with KVPACK_OK.
 typedef enum kvpack_status {
@@ -64,6 +64,8 @@ typedef enum kvpack_dtype {
     KVPACK_DTYPE_BITS8 = 106,
     KVPACK_DTYPE_BITS16 = 107,
     KVPACK_DTYPE_BITS32 = 108,
+    KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
+    KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
 } kvpack_dtype;
 
 // The order of the elements inside a tile: one head's keys and values for the tokens of one block.
@@ -78,6 +80,10 @@ typedef enum kvpack_layout {
     KVPACK_LAYOUT_AMX_FP8 = 204,
     // Arm BFMMLA operands.
     KVPACK_LAYOUT_BFMMLA = 205,
+    // ROCm's paged attention: keys as [dim / x, block_size, x], with x elements in 16 bytes; values transposed.
+    KVPACK_LAYOUT_ROCM = 206,
+    // AITER's shuffled cache: the same keys, and values as [block_size / x, dim, x].
+    KVPACK_LAYOUT_AITER = 207,
 } kvpack_layout;
 
 // Where the keys and values lie when the cache is plain. The shapes are for KVPACK_ORDER_HEAD_MAJOR.
@@ -108,10 +114,12 @@ typedef enum kvpack_order {
 typedef enum kvpack_cast {
     // Move bits, and compute nothing.
     KVPACK_CAST_NONE = 0,
-    // Between f16, bf16 and f32, rounding to nearest even.
+    // Between f16, bf16 and f32, or from fp8 to any float, rounding to nearest even. fp8 results saturate.
     KVPACK_CAST_ROUND = 501,
     // From f16, bf16 or f32 to fp8: multiply by 1 / scale, saturate, and round to nearest even.
     KVPACK_CAST_QUANTIZE = 502,
+    // From fp8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
+    KVPACK_CAST_DEQUANTIZE = 503,
 } kvpack_cast;
 
 // Whether out-of-place writes go through the CPU's caches. The bytes are the same either way.
@@ -201,7 +209,11 @@ typedef struct kvpack_request {
     // The length of `source_blocks`.
     size_t source_block_count;
     // If not NULL, how many tokens are live: every later slot of the destination blocks becomes zero.
+    // Past the last of them, negative block ids are padding, and are skipped.
     const size_t *tokens;
+    // If not NULL, a block id that keeps its place in the count of tokens, and is neither read nor written.
+    // Since ABI 1.2.
+    const int64_t *null_block;
 } kvpack_request;
 
 // The memory of one layer's cache, which is written. It needs only the alignment of its elements.
@@ -240,14 +252,24 @@ typedef struct kvpack_options {
     size_t destination_head;
     // A KVPACK_CAST_* constant.
     uint32_t cast;
-    // With KVPACK_CAST_QUANTIZE, the scale of the keys, and of a latent cache.
+    // With KVPACK_CAST_QUANTIZE or KVPACK_CAST_DEQUANTIZE, the scale of the keys, and of a latent cache.
     float key_scale;
-    // With KVPACK_CAST_QUANTIZE, the scale of the values.
+    // Likewise, the scale of the values.
     float value_scale;
     // A KVPACK_STORES_* constant.
     uint32_t stores;
     // If not NULL, the name of a backend to force.
     const char *backend;
+    // If not NULL, a scale for each of the source's heads, in place of `key_scale`. Since ABI 1.2, like the rest.
+    const float *key_scales;
+    // If not NULL, the same in place of `value_scale`.
+    const float *value_scales;
+    // The length of each of those that is not NULL.
+    size_t scale_count;
+    // A KVPACK_ROTARY_* constant.
+    uint32_t rotary;
+    // How many of a key's first channels rotate; 0 for all.
+    size_t rotary_dim;
 } kvpack_options;
 
 #ifdef __cplusplus
@@ -288,6 +310,8 @@ enum kvpack_status kvpack_job_new(const struct kvpack_request *request,
                                   struct kvpack_job **job);
 
 // Checks and adds what kvpack_run_in_place would do. The memory must stay valid until the job ends.
+//
+// A layer that is added again, with the same memory and conversion, is converted once.
 //
 // An error fails the whole job: it runs nothing more, and kvpack_job_finish returns that error.
 enum kvpack_status kvpack_job_add_in_place(struct kvpack_job *job,

@@ -19,6 +19,8 @@ pub enum kvpack_dtype {
     KVPACK_DTYPE_BITS8 = 106,
     KVPACK_DTYPE_BITS16 = 107,
     KVPACK_DTYPE_BITS32 = 108,
+    KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
+    KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
 }
 
 const DTYPES: &[(u32, DType)] = &[
@@ -30,6 +32,8 @@ const DTYPES: &[(u32, DType)] = &[
     (KVPACK_DTYPE_BITS8 as u32, DType::Bits8),
     (KVPACK_DTYPE_BITS16 as u32, DType::Bits16),
     (KVPACK_DTYPE_BITS32 as u32, DType::Bits32),
+    (KVPACK_DTYPE_FP8_E4M3FNUZ as u32, DType::F8E4M3Fnuz),
+    (KVPACK_DTYPE_FP8_E5M2FNUZ as u32, DType::F8E5M2Fnuz),
 ];
 
 /// The order of the elements inside a tile: one head's keys and values for the tokens of one block.
@@ -45,6 +49,10 @@ pub enum kvpack_layout {
     KVPACK_LAYOUT_AMX_FP8 = 204,
     /// Arm BFMMLA operands.
     KVPACK_LAYOUT_BFMMLA = 205,
+    /// ROCm's paged attention: keys as [dim / x, block_size, x], with x elements in 16 bytes; values transposed.
+    KVPACK_LAYOUT_ROCM = 206,
+    /// AITER's shuffled cache: the same keys, and values as [block_size / x, dim, x].
+    KVPACK_LAYOUT_AITER = 207,
 }
 
 const LAYOUTS: &[(u32, Layout)] = &[
@@ -53,6 +61,8 @@ const LAYOUTS: &[(u32, Layout)] = &[
     (KVPACK_LAYOUT_AMX as u32, Layout::Amx),
     (KVPACK_LAYOUT_AMX_FP8 as u32, Layout::AmxFp8),
     (KVPACK_LAYOUT_BFMMLA as u32, Layout::Bfmmla),
+    (KVPACK_LAYOUT_ROCM as u32, Layout::Rocm),
+    (KVPACK_LAYOUT_AITER as u32, Layout::Aiter),
 ];
 
 /// Where the keys and values lie when the cache is plain. The shapes are for KVPACK_ORDER_HEAD_MAJOR.
@@ -160,7 +170,7 @@ impl kvpack_format {
     /// `format` must be null, or point to as many bytes as its `struct_size` says.
     pub(crate) unsafe fn read(format: *const Self, name: &str) -> Result<Format> {
         // SAFETY: the caller passes on C's pointer.
-        unsafe { growable(format, name) }?.build().map_err(|failure| failure.within(name))
+        unsafe { growable(format, &[], name) }?.build().map_err(|failure| failure.within(name))
     }
 
     fn build(&self) -> Result<Format> {

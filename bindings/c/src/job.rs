@@ -107,6 +107,8 @@ pub unsafe extern "C" fn kvpack_job_new(
 
 /// Checks and adds what kvpack_run_in_place would do. The memory must stay valid until the job ends.
 ///
+/// A layer that is added again, with the same memory and conversion, is converted once.
+///
 /// An error fails the whole job: it runs nothing more, and kvpack_job_finish returns that error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvpack_job_add_in_place(

@@ -13,6 +13,7 @@ mod backend;
 mod buffer;
 mod format;
 mod job;
+mod options;
 mod plan;
 mod request;
 mod status;

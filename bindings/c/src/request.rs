@@ -36,13 +36,18 @@ pub struct kvpack_request {
     /// The length of `source_blocks`.
     pub source_block_count: usize,
     /// If not NULL, how many tokens are live: every later slot of the destination blocks becomes zero.
+    /// Past the last of them, negative block ids are padding, and are skipped.
     pub tokens: *const usize,
+    /// If not NULL, a block id that keeps its place in the count of tokens, and is neither read nor written.
+    /// Since ABI 1.2.
+    pub null_block: *const i64,
 }
 
 /// A copy of C's request, so that its ids cannot change after they have been checked.
 pub(crate) struct OwnedRequest {
     ids: Ids,
     tokens: Option<usize>,
+    null_block: Option<usize>,
 }
 
 enum Ids {
@@ -57,13 +62,14 @@ impl OwnedRequest {
     /// `request`, and each pointer in it, must be null or point to what the header says.
     pub unsafe fn read(request: *const kvpack_request) -> Result<Self> {
         // SAFETY: the caller passes on C's pointer, and C promises the same of the pointers inside.
-        let (kind, ids, sources, tokens) = unsafe {
-            let request = growable(request, "request")?;
+        let (kind, ids, sources, tokens, null_block) = unsafe {
+            let request = growable(request, &[std::mem::offset_of!(kvpack_request, null_block)], "request")?;
             (
                 request.kind,
                 list(request.ids, request.id_count, "request->ids")?,
                 list(request.source_blocks, request.source_block_count, "request->source_blocks")?,
                 optional(request.tokens, "request->tokens")?.copied(),
+                optional(request.null_block, "request->null_block")?.copied(),
             )
         };
         let kinds = [KVPACK_REQUEST_BLOCKS, KVPACK_REQUEST_MAPPED, KVPACK_REQUEST_SLOTS];
@@ -71,11 +77,11 @@ impl OwnedRequest {
         let has_stray_sources = kind != KVPACK_REQUEST_MAPPED && !sources.is_empty();
         refuse_if(has_stray_sources, "request->source_blocks applies only to KVPACK_REQUEST_MAPPED")?;
         let ids = match kind {
-            KVPACK_REQUEST_BLOCKS => Ids::Blocks(blocks(ids)?),
-            KVPACK_REQUEST_MAPPED => Ids::Mapped(blocks(sources)?, blocks(ids)?),
+            KVPACK_REQUEST_BLOCKS => Ids::Blocks(copy(ids, block)?),
+            KVPACK_REQUEST_MAPPED => Ids::Mapped(copy(sources, block)?, copy(ids, block)?),
             KVPACK_REQUEST_SLOTS => Ids::Slots(copy(ids, Ok)?),
         };
-        Ok(Self { ids, tokens })
+        Ok(Self { ids, tokens, null_block: null_block.map(block).transpose()? })
     }
 
     /// It borrows only heap memory, which stays where it is when `self` moves.
@@ -85,14 +91,14 @@ impl OwnedRequest {
             Ids::Mapped(source, destination) => Request::mapped(source, destination),
             Ids::Slots(slots) => Request::slots(slots),
         };
-        self.tokens.map_or(request, |tokens| request.with_tokens(tokens))
+        let request = self.tokens.map_or(request, |tokens| request.with_tokens(tokens));
+        self.null_block.map_or(request, |id| request.with_null_block(id))
     }
 }
 
-fn blocks(ids: &[i64]) -> Result<Vec<usize>> {
-    let out_of_range =
-        |id| KVPACK_ERROR_REQUEST.because(format!("block {id} is out of range: ids count from 0"));
-    copy(ids, |id| usize::try_from(id).map_err(|_| out_of_range(id)))
+fn block(id: i64) -> Result<usize> {
+    let out_of_range = |_| KVPACK_ERROR_REQUEST.because(format!("block {id} is out of range"));
+    isize::try_from(id).map(isize::cast_unsigned).map_err(out_of_range)
 }
 
 /// The caller chooses the length, and a failed `collect` would abort its process.

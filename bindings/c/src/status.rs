@@ -71,6 +71,8 @@ impl From<Error> for Failure {
             | Error::HeadsOutOfRange { .. }
             | Error::InvalidCast { .. }
             | Error::InvalidScale { .. }
+            | Error::CastCount { .. }
+            | Error::InvalidRotary { .. }
             | Error::NotInPlace { .. } => KVPACK_ERROR_PLAN,
             Error::BufferCount { .. }
             | Error::BufferTooShort { .. }
@@ -84,6 +86,7 @@ impl From<Error> for Failure {
             | Error::BlockCountMismatch { .. }
             | Error::TooManyTokens { .. }
             | Error::SlotOutOfRange { .. }
+            | Error::NullBlockWithSlots { .. }
             | Error::TokensWithSlots { .. } => KVPACK_ERROR_REQUEST,
             Error::BackendUnavailable { .. } => KVPACK_ERROR_BACKEND,
             Error::OutOfMemory { .. } => KVPACK_ERROR_MEMORY,

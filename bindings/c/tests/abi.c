@@ -16,6 +16,10 @@ RUN(ORDER_HEAD_MAJOR, ORDER_TOKEN_MAJOR, 401, 402);
 RUN(CAST_ROUND, CAST_QUANTIZE, 501, 502);
 RUN(STORES_CACHED, STORES_STREAMING, 601, 602);
 RUN(REQUEST_BLOCKS, REQUEST_SLOTS, 701, 703);
+RUN(DTYPE_FP8_E4M3FNUZ, DTYPE_FP8_E5M2FNUZ, 109, 110);
+RUN(LAYOUT_ROCM, LAYOUT_AITER, 206, 207);
+SAME(KVPACK_CAST_DEQUANTIZE, 503);
+RUN(ROTARY_TO_INTERLEAVED, ROTARY_TO_HALVES, 801, 802);
 
 // Offsets are in 4-byte words, on a 64-bit target.
 AT(format, dtype, 2); AT(format, layout, 3); AT(format, arrangement, 4); AT(format, order, 5);
@@ -28,11 +32,14 @@ AT(request, source_block_count, 10); AT(request, tokens, 12);
 AT(strides, block, 2); AT(strides, head, 4); AT(strides, token, 6); SAME(sizeof(kvpack_strides), 32);
 AT(buffer, bytes, 2); AT(buffer, values, 4); SAME(sizeof(kvpack_buffer), 32);
 AT(const_buffer, bytes, 2); AT(const_buffer, values, 4); SAME(sizeof(kvpack_const_buffer), 32);
+AT(options, key_scales, 12); AT(options, value_scales, 14); AT(options, scale_count, 16); AT(options, rotary, 18);
+AT(options, rotary_dim, 20); AT(request, null_block, 14);
 AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
 
 int main(void) {
     OK(kvpack_check_abi(1, 0));
     OK(kvpack_check_abi(1, 1));
+    OK(kvpack_check_abi(1, 2));
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR, KVPACK_ABI_MINOR + 1), ABI, "the program needs ABI 1.");
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR + 1, 0), ABI, "the program needs ABI 2.0");
 
@@ -46,6 +53,14 @@ int main(void) {
     OK(kvpack_format_bytes(&newer.known, &bytes));
     newer.added = 1;
     REFUSED(kvpack_format_bytes(&newer.known, &bytes), ABI, "needs a newer kvpack");
+
+    // What lies after an earlier header's struct is not read.
+    kvpack_format plain = fused(KVPACK_DTYPE_BF16, KVPACK_LAYOUT_PLAIN);
+    kvpack_plan_free(plan_of(plain, plain, &(kvpack_options){offsetof(kvpack_options, key_scales), .rotary = 1}));
+    kvpack_request earlier = {offsetof(kvpack_request, null_block), KVPACK_REQUEST_BLOCKS, .null_block = (int64_t *)1};
+    kvpack_job *started;
+    OK(kvpack_job_new(&earlier, &started));
+    OK(kvpack_job_finish(started));
 
     const size_t wrong_sizes[] = {0, sizeof(kvpack_format *), SIZE_MAX};
     for (size_t at = 0; at < COUNT(wrong_sizes); at++) {

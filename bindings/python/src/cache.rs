@@ -7,7 +7,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::error::{Refusal, Result, refuse};
 use crate::tensor::{Access, Axis, Tensor};
-use crate::{dtype, ids};
+use crate::{dtype, ids, pages};
 
 /// Says what one tensor, or a list with one for each layer, holds. It is an argument for `convert`.
 ///
@@ -53,6 +53,9 @@ impl Cache {
     }
 
     /// A cache whose keys and values are separate tensors, or separate views of one.
+    ///
+    /// With x elements in 16 bytes, "rocm" and "aiter" take keys as [blocks, heads, dim / x, block_size, x]. Values
+    /// are [blocks, heads, dim, block_size] in "rocm", and [blocks, heads, block_size / x, dim, x] in "aiter".
     #[staticmethod]
     #[pyo3(signature = (keys, values, *, order, layout="plain", dtype=None))]
     fn split(
@@ -69,7 +72,7 @@ impl Cache {
         Self::new(keys, Form::Split { values }, order, layout, dtype)
     }
 
-    /// A latent (MLA) cache, [blocks, block_size, dim]. It has no keys and values, so it is never packed.
+    /// A latent (MLA) cache, [blocks, block_size, dim], or with a head axis of 1. It is never packed.
     #[staticmethod]
     #[pyo3(signature = (layers, *, dtype=None))]
     fn latent(layers: &Bound<'_, PyAny>, dtype: Option<&Bound<'_, PyAny>>) -> Result<Self> {
@@ -129,10 +132,11 @@ impl Cache {
     }
 
     fn open_plain(&self, py: Python<'_>, index: usize, access: Access) -> Result<Layer> {
-        let keys = Tensor::new(self.layers[index].bind(py), access)?;
+        let mut keys = Tensor::new(self.layers[index].bind(py), access)?;
         let format = match &self.form {
             Form::Split { values } => {
-                let values = Tensor::new(values[index].bind(py), access)?;
+                let mut values = Tensor::new(values[index].bind(py), access)?;
+                pages::fold(self.layout, &mut keys, &mut values)?;
                 return Layer::split(keys, values, self.order, self.dtype);
             }
             Form::Latent => {
@@ -157,7 +161,18 @@ fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
     let axes = match (order, tensor.axes()) {
         (None, &[block, token, channel]) => [block, one, token, channel],
         (None, &[token, channel]) => [one, one, token, channel],
-        (None, axes) => refuse!(Value, "a latent cache has 3 axes, or 2 unpaged, not {}", axes.len()),
+        (
+            None,
+            &[block, Axis { len: 1, .. }, token, channel] | &[block, token, Axis { len: 1, .. }, channel],
+        ) => [block, one, token, channel],
+        (None, axes) => refuse!(
+            Value,
+            "a latent cache has 3 axes, 2 unpaged, or 4 with a head axis of 1, not the shape {:?}",
+            Vec::from_iter(axes.iter().map(|axis| axis.len))
+        ),
+        (_, [_, _, _, _, _]) => {
+            refuse!(Value, "the tensor has 5 axes, more than 4: see Cache.split for [2, blocks, ...]")
+        }
         (Some(Order::HeadMajor), &[block, head, token, channel]) => [block, head, token, channel],
         (Some(Order::HeadMajor), &[head, token, channel]) => [one, head, token, channel],
         (_, &[block, token, head, channel]) => [block, head, token, channel],

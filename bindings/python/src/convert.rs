@@ -2,52 +2,35 @@
 
 use std::ops::Range;
 
-use kvpack::{Cast, Request};
+use kvpack::Request;
 use pyo3::prelude::*;
-use pyo3::types::{PyRange, PyRangeMethods, PyString};
+use pyo3::types::{PyRange, PyRangeMethods};
 
 use crate::cache::Cache;
-use crate::error::{Result, refuse, repr, type_name};
-use crate::ids;
+use crate::error::{Result, refuse, repr};
 use crate::job::{self, Step};
 use crate::plans::{Options, Recipe};
 use crate::tensor::Access;
 use crate::threads::Threads;
-
-/// The cast to fp8: multiply by 1 / scale in f32, saturate, and round to nearest even.
-#[pyclass(frozen, get_all, module = "kvpack")]
-pub struct Quantize {
-    key_scale: f32,
-    value_scale: f32,
-}
-
-#[pymethods]
-impl Quantize {
-    #[new]
-    #[pyo3(signature = (key_scale=1.0, value_scale=1.0))]
-    fn new(key_scale: f32, value_scale: f32) -> Self {
-        Self { key_scale, value_scale }
-    }
-
-    fn __repr__(&self) -> String {
-        format!("Quantize(key_scale={:?}, value_scale={:?})", self.key_scale, self.value_scale)
-    }
-}
+use crate::{cast, ids};
 
 /// Moves tokens from one `Cache` to another, in one pass. If both start at the same address, it is in place.
 ///
 /// The tokens of `blocks` go to `destination_blocks`, by default the same ids, and slots past `num_tokens`
-/// become zero. Or the source's token i goes to `slots[i]`, unless that is negative.
+/// become zero. Entries equal to `null_block` are neither read nor written. Or the source's token i goes to
+/// `slots[i]`, unless that is negative.
 /// The source's `heads` go to the heads from `destination_head` on. `cast` allows a change of dtype: "round",
-/// or a `Quantize` for fp8. `backend` forces one. `threads` is a count, or "openmp" for the process's team.
+/// `Quantize` or `Dequantize`. `rotary`, "to-interleaved" or "to-halves", reorders each key's channels, or its
+/// first `rotary_dim`. `backend` forces one. `threads` is a count, or "openmp" for the process's team.
 #[pyfunction]
 #[pyo3(
     signature = (
-        source, destination, blocks=None, destination_blocks=None, *, slots=None, num_tokens=None, heads=None,
-        destination_head=None, cast=None, backend=None, threads=Threads::ONE
+        source, destination, blocks=None, destination_blocks=None, *, slots=None, num_tokens=None, null_block=None,
+        heads=None, destination_head=None, cast=None, rotary=None, rotary_dim=None, backend=None, threads=Threads::ONE
     ),
     text_signature = "(source, destination, blocks=None, destination_blocks=None, *, slots=None, \
-        num_tokens=None, heads=None, destination_head=None, cast=None, backend=None, threads=1)"
+        num_tokens=None, null_block=None, heads=None, destination_head=None, cast=None, rotary=None, \
+        rotary_dim=None, backend=None, threads=1)"
 )]
 #[allow(clippy::too_many_arguments, reason = "Python's keywords")]
 pub fn convert(
@@ -58,16 +41,26 @@ pub fn convert(
     destination_blocks: Option<&Bound<'_, PyAny>>,
     slots: Option<&Bound<'_, PyAny>>,
     num_tokens: Option<&Bound<'_, PyAny>>,
+    null_block: Option<&Bound<'_, PyAny>>,
     heads: Option<&Bound<'_, PyRange>>,
     destination_head: Option<&Bound<'_, PyAny>>,
     cast: Option<&Bound<'_, PyAny>>,
+    rotary: Option<&str>,
+    rotary_dim: Option<&Bound<'_, PyAny>>,
     backend: Option<&str>,
     threads: Threads,
 ) -> Result<()> {
+    let rotary = match (rotary, ids::optional_count("rotary_dim", rotary_dim)?) {
+        (Some(rotary), channels) => Some((rotary.parse()?, channels)),
+        (None, None) => None,
+        (None, Some(_)) => refuse!(Value, "rotary_dim needs rotary=\"to-interleaved\" or \"to-halves\""),
+    };
+    let cast = cast.map(cast::Argument::new).transpose()?;
     let options = Options {
         heads: heads.map(head_range).transpose()?,
         destination_head: ids::optional_count("destination_head", destination_head)?,
-        cast: cast.map(parse_cast).transpose()?,
+        casts: Vec::new(),
+        rotary,
         backend: backend.map(str::parse).transpose()?,
     };
     let blocks = blocks.map(|ids| ids::blocks("blocks", ids)).transpose()?;
@@ -81,7 +74,7 @@ pub fn convert(
         (None, _, None) => refuse!(Type, "give blocks or slots (an unpaged source is blocks=[0])"),
         _ => refuse!(Type, "give blocks or slots, not both"),
     };
-    let request = ids::optional_count("num_tokens", num_tokens)?.map_or(request, |n| request.with_tokens(n));
+    let request = ids::qualify(request, num_tokens, null_block)?;
 
     if source.len() != destination.len() {
         refuse!(
@@ -93,10 +86,14 @@ pub fn convert(
     }
     let sources = source.open(py, "source", Access::Read)?;
     let destinations = destination.open(py, "destination", Access::Write)?;
-    let steps: Vec<_> = std::iter::zip(&sources, &destinations)
-        .map(|(source, destination)| Step { source, destination, format: destination.format })
-        .collect();
-    job::run(py, &steps, &Recipe::Convert(options), request, threads)
+    let mut steps = Vec::with_capacity(sources.len());
+    for (index, (source, destination)) in std::iter::zip(&sources, &destinations).enumerate() {
+        let layer = cast::Layer { index, count: sources.len(), heads: source.format.shape().heads };
+        let casts = cast.as_ref().map(|cast| cast.of_layer(layer)).transpose()?.unwrap_or_default();
+        let recipe = Recipe::Convert(Options { casts, ..options.clone() });
+        steps.push(Step { source, destination, format: destination.format, recipe });
+    }
+    job::run(py, &steps, request, threads)
 }
 
 fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {
@@ -108,17 +105,5 @@ fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {
     match (index(heads.start()), index(heads.stop())) {
         (Some(start), Some(stop)) => Ok(start..stop),
         _ => refuse!(Index, "heads is {}, which is out of range", repr(heads)?),
-    }
-}
-
-fn parse_cast(cast: &Bound<'_, PyAny>) -> Result<Cast> {
-    if let Ok(quantize) = cast.cast::<Quantize>() {
-        let &Quantize { key_scale, value_scale } = quantize.get();
-        return Ok(Cast::Quantize { key_scale, value_scale });
-    }
-    match cast.cast::<PyString>() {
-        Ok(name) if name == "round" => Ok(Cast::Round),
-        Ok(name) => refuse!(Value, "unknown cast {}: expected \"round\" or a kvpack.Quantize", repr(name)?),
-        Err(_) => refuse!(Type, "cast must be \"round\" or a kvpack.Quantize, not {}", type_name(cast)?),
     }
 }

@@ -9,18 +9,20 @@ use pyo3::types::PyType;
 use crate::error::{Refusal, Result, refuse, text};
 
 /// The name in torch, NumPy and ml_dtypes, and the code in DLPack.
-const FLOATS: [(DType, &str, Code); 5] = [
+const FLOATS: [(DType, &str, Code); 7] = [
     (DType::Bf16, "bfloat16", Code::BFLOAT),
     (DType::F16, "float16", Code::FLOAT),
     (DType::F32, "float32", Code::FLOAT),
     (DType::F8E4M3, "float8_e4m3fn", Code::FLOAT8_E4M3FN),
     (DType::F8E5M2, "float8_e5m2", Code::FLOAT8_E5M2),
+    (DType::F8E4M3Fnuz, "float8_e4m3fnuz", Code::FLOAT8_E4M3FNUZ),
+    (DType::F8E5M2Fnuz, "float8_e5m2fnuz", Code::FLOAT8_E5M2FNUZ),
 ];
 const INTEGERS: [(DType, &str); 3] =
     [(DType::Bits8, "int8"), (DType::Bits16, "int16"), (DType::Bits32, "int32")];
 
-pub const SUPPORTED: &str =
-    "a cache holds float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, or integers of 8, 16 or 32 bits";
+pub const SUPPORTED: &str = "a cache holds float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, \
+    float8_e5m2fnuz, or integers of 8, 16 or 32 bits";
 
 pub fn is_bits(dtype: DType) -> bool {
     INTEGERS.iter().any(|&(bits, _)| bits == dtype)

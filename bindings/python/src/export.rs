@@ -149,9 +149,14 @@ fn share(tensor: &Bound<'_, PyAny>, access: Access, is_plain: bool) -> Result<Ex
     static STORAGE_OFFSET: Method = Method::new("storage_offset");
 
     let py = tensor.py();
-    if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-        refuse!(Value, "the tensor requires grad: pass tensor.detach()");
-    }
+    let detached = match (tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?, access) {
+        (false, _) => None,
+        (true, Access::Read) => Some(tensor.call_method0(intern!(py, "detach"))?),
+        (true, Access::Write) => {
+            refuse!(Value, "the tensor requires grad, and would be written: pass tensor.detach()")
+        }
+    };
+    let (tensor, is_plain) = (detached.as_ref().unwrap_or(tensor), is_plain && detached.is_none());
     // The conjugate bit is only on complex tensors, which are refused for their dtype.
     if IS_NEG.call(tensor, is_plain)?.is_truthy()? {
         refuse!(Value, "the tensor has its negative bit set, so its memory does not hold its values");

@@ -1,6 +1,9 @@
 //! Integers from Python: counts, block ids and slots.
 
+use std::fmt::Display;
+
 use dlpark::ffi::DLDataTypeCode;
+use kvpack::Request;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -23,9 +26,25 @@ pub fn optional_count(name: &str, object: Option<&Bound<'_, PyAny>>) -> Result<O
 }
 
 pub fn blocks(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<usize>> {
-    let block =
-        |id| usize::try_from(id).or_else(|_| refuse!(Index, "block {id} is out of range: it is negative"));
     integers(object, block).map_err(|refusal| refusal.about(name))
+}
+
+/// The library tells a negative id by its top bit.
+fn block(id: i64) -> Result<usize> {
+    isize::try_from(id).map(isize::cast_unsigned).or_else(|_| refuse!(Index, "block {id} is out of range"))
+}
+
+/// Adds the arguments that say which of a request's entries count.
+pub fn qualify<'a>(
+    request: Request<'a>,
+    num_tokens: Option<&Bound<'_, PyAny>>,
+    null_block: Option<&Bound<'_, PyAny>>,
+) -> Result<Request<'a>> {
+    let request =
+        optional_count("num_tokens", num_tokens)?.map_or(request, |tokens| request.with_tokens(tokens));
+    let Some(id) = null_block else { return Ok(request) };
+    let id = integer(id, Refusal::Index).and_then(block).map_err(|refusal| refusal.about("null_block"))?;
+    Ok(request.with_null_block(id))
 }
 
 pub fn slots(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
@@ -48,11 +67,7 @@ fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) ->
         || object.is_instance_of::<PyBytes>()
         || object.is_instance_of::<PyByteArray>();
     if !is_builtin && (is_text || !is_sequence(object)?) {
-        refuse!(
-            Type,
-            "expected a sequence of integers or an int32 or int64 tensor, not {}",
-            type_name(object)?
-        );
+        refuse!(Type, "expected a sequence or a tensor of integers, not {}", type_name(object)?);
     }
     let items = object.try_iter()?.map(|item| convert(integer(&item?, Refusal::Index)?));
     let len = match object.len() {
@@ -71,24 +86,39 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 /// Copies the first `most` integers, or all if there are fewer.
 pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
     let element = tensor.element();
-    if element.code != DLDataTypeCode::INT || !matches!(element.bits, 32 | 64) {
-        refuse!(Type, "expected an int32 or int64 tensor, not {}", dtype::describe(element));
-    }
+    let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
+        (DLDataTypeCode::INT, 8) => read::<i8>,
+        (DLDataTypeCode::INT, 16) => read::<i16>,
+        (DLDataTypeCode::INT, 32) => read::<i32>,
+        (DLDataTypeCode::INT, 64) => read::<i64>,
+        (DLDataTypeCode::UINT, 8) => read::<u8>,
+        (DLDataTypeCode::UINT, 16) => read::<u16>,
+        (DLDataTypeCode::UINT, 32) => read::<u32>,
+        (DLDataTypeCode::UINT, 64) => read::<u64>,
+        _ => refuse!(
+            Type,
+            "expected an int32 or int64 tensor, not {} (any integer type will do)",
+            dtype::describe(element)
+        ),
+    };
     let &[axis] = tensor.axes() else {
         refuse!(Value, "expected a tensor with one axis, not {}", tensor.axes().len());
     };
-    let read = |position: usize| {
-        let offset = position as isize * axis.stride;
-        // SAFETY: this is an element of the tensor, whose memory is alive, and of the type just checked.
-        unsafe {
-            match element.bits {
-                32 => tensor.start().cast::<i32>().offset(offset).read_unaligned().into(),
-                _ => tensor.start().cast::<i64>().offset(offset).read_unaligned(),
-            }
-        }
-    };
     let len = axis.len.min(most);
-    collect(len, (0..len).map(|position| convert(read(position))))
+    // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
+    collect(
+        len,
+        (0..len).map(|position| convert(unsafe { read(tensor.start(), position as isize * axis.stride) }?)),
+    )
+}
+
+/// # Safety
+///
+/// There must be a readable `T` so many elements from `start`.
+unsafe fn read<T: TryInto<i64> + Display + Copy>(start: *const u8, offset: isize) -> Result<i64> {
+    // SAFETY: the caller vouches for it.
+    let value = unsafe { start.cast::<T>().offset(offset).read_unaligned() };
+    value.try_into().or_else(|_| refuse!(Index, "{value} is out of range"))
 }
 
 /// A `range` or a broadcast tensor can be longer than memory, and a failed allocation would abort.

@@ -16,6 +16,7 @@ pub struct Step<'a> {
     pub destination: &'a Layer,
     /// The destination's format, in any layout that [`Layer::format_in`] gave.
     pub format: Format,
+    pub recipe: Recipe,
 }
 
 impl Step<'_> {
@@ -34,19 +35,15 @@ impl Step<'_> {
     }
 }
 
-/// Runs the steps without the GIL. Each run of layers with the same formats shares a plan.
-pub fn run(
-    py: Python<'_>,
-    steps: &[Step<'_>],
-    recipe: &Recipe,
-    request: Request<'_>,
-    threads: Threads,
-) -> Result<()> {
+/// Runs the steps without the GIL. Each run of layers with the same formats and recipe shares a plan.
+pub fn run(py: Python<'_>, steps: &[Step<'_>], request: Request<'_>, threads: Threads) -> Result<()> {
     let mut plans = Vec::with_capacity(1);
     let mut layers = 0;
-    for alike in steps.chunk_by(|a, b| a.formats() == b.formats()) {
-        let plan =
-            recipe.plan(alike[0].formats()).map_err(|refusal| refusal.in_layer(layers, steps.len()))?;
+    for alike in steps.chunk_by(|a, b| a.formats() == b.formats() && a.recipe == b.recipe) {
+        let plan = alike[0]
+            .recipe
+            .plan(alike[0].formats())
+            .map_err(|refusal| refusal.in_layer(layers, steps.len()))?;
         plans.push((plan, alike));
         layers += alike.len();
     }

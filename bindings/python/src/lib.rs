@@ -3,6 +3,7 @@
 mod autograd;
 mod backend;
 mod cache;
+mod cast;
 mod convert;
 mod dtype;
 mod engine;
@@ -15,22 +16,23 @@ mod method;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod pack;
+mod pages;
 mod plans;
+mod scale;
 mod tensor;
 mod threads;
 mod vllm_op;
 
 #[pyo3::pymodule]
 mod _native {
-    use kvpack::Layout;
     use pyo3::prelude::*;
-    use pyo3::types::PyTuple;
 
     #[pymodule_export]
     use crate::{
         backend::{Backend, backends, enable_backend, selected_backend},
         cache::Cache,
-        convert::{Quantize, convert},
+        cast::{Dequantize, Quantize},
+        convert::convert,
         engine::{heads_of_rank, vllm_layout},
         pack::{pack, unpack},
         vllm_op::reshape_and_cache,
@@ -41,10 +43,9 @@ mod _native {
     const __version__: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
-    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         #[cfg(target_os = "linux")]
         crate::openmp::remember_process();
-        let packed = Layout::ALL.iter().filter(|&&layout| layout != Layout::Plain).map(Layout::to_string);
-        module.add("_PACKED_LAYOUTS", PyTuple::new(module.py(), packed.collect::<Vec<_>>())?)
+        Ok(())
     }
 }

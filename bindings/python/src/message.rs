@@ -31,7 +31,14 @@ pub fn of(error: &Error) -> String {
             );
         }
         Error::HeadsOutOfRange { .. } => &format!("choose them with {HEADS}"),
-        Error::InvalidScale { half, .. } => &format!("see {half}_scale in cast=kvpack.Quantize(...)"),
+        Error::InvalidScale { half, .. } => {
+            &format!("see {half}_scale in cast=kvpack.Quantize(...) or Dequantize(...)")
+        }
+        Error::InvalidRotary { .. } => "see rotary_dim",
+        Error::BlockOutOfRange { side, block, .. } if block.cast_signed() < 0 => {
+            let list = if side == "destination" { "destination_blocks" } else { "blocks" };
+            return format!("{list}: {error}; see num_tokens and null_block");
+        }
         Error::NotInPlace { .. } => "the source and the destination start at the same address",
         Error::DuplicateDestination { .. } => "see destination_blocks",
         Error::UnmappedBlocks { .. } => "give destination_blocks",
@@ -71,20 +78,21 @@ const WIDE: &str = "float16, bfloat16 or float32";
 const HEADS: &str = "heads=range(start, stop) and destination_head";
 
 fn invalid_cast(from: DType, to: DType) -> String {
-    let is_wide = |dtype| matches!(dtype, DType::F16 | DType::Bf16 | DType::F32);
-    let is_fp8 = |dtype| matches!(dtype, DType::F8E4M3 | DType::F8E5M2);
-    let rule = if from == to {
-        "kvpack.Quantize applies only when quantising to fp8 from a wider float, so leave cast out"
-    } else if is_fp8(from) {
-        &format!("the source of a cast must be {WIDE}")
-    } else if is_bits(from) {
-        "integers are never cast, so give the source's Cache a dtype=... that says what they hold"
-    } else if is_fp8(to) {
-        "it loses precision, so ask for it with cast=kvpack.Quantize(key_scale, value_scale)"
-    } else if is_wide(to) {
-        "it changes the bits, so ask for a rounding cast with cast=\"round\""
-    } else {
-        "nothing is cast to integers, so give the destination's Cache a dtype=... that says what they hold"
+    let rule = match (from.size(), to.size()) {
+        _ if from == to => {
+            "scales apply only when quantising to fp8 from a wider float, or dequantising, so leave cast out"
+        }
+        _ if is_bits(from) => {
+            "integers are never cast, so give the source's Cache a dtype=... that says what they hold"
+        }
+        _ if is_bits(to) => {
+            "nothing is cast to integers, so give the destination's Cache a dtype=... that says what they hold"
+        }
+        (2.., 1) => "it loses precision, so ask for it with cast=kvpack.Quantize(key_scale, value_scale)",
+        (1, 2..) => {
+            "ask for it with cast=kvpack.Dequantize(key_scale, value_scale) or, without scales, cast=\"round\""
+        }
+        _ => "it changes the bits, so ask for a rounding cast with cast=\"round\"",
     };
     if is_bits(from) || is_bits(to) {
         return format!("cannot convert {} to {}: {rule}", name(from), name(to));

@@ -15,63 +15,66 @@ use crate::{dtype, ids};
 ///
 /// `cache` is a tensor, or a list with one for each layer. `blocks` are ids in the request's token order.
 /// `layout="auto"` is the layout that vLLM reads on this CPU. Slots past `num_tokens` become zero.
+/// Negative ids past the last token are skipped, and so is any entry equal to `null_block`.
 /// `key_dim` is half the last axis unless stated. `threads` is a count, or "openmp" for the process's team.
 #[pyfunction]
 #[pyo3(
-    signature = (cache, blocks, *, layout="auto", num_tokens=None, key_dim=None, threads=Threads::ONE),
-    text_signature = "(cache, blocks, *, layout='auto', num_tokens=None, key_dim=None, threads=1)"
+    signature = (cache, blocks, *, layout="auto", num_tokens=None, null_block=None, key_dim=None, threads=Threads::ONE),
+    text_signature = "(cache, blocks, *, layout='auto', num_tokens=None, null_block=None, key_dim=None, threads=1)"
 )]
 pub fn pack(
     cache: &Bound<'_, PyAny>,
     blocks: &Bound<'_, PyAny>,
     layout: &str,
     num_tokens: Option<&Bound<'_, PyAny>>,
+    null_block: Option<&Bound<'_, PyAny>>,
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
 ) -> Result<()> {
-    let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    in_place(cache, blocks, layout, tokens, key_dim, threads, &Recipe::Pack)
+    let blocks = ids::blocks("blocks", blocks)?;
+    let request = ids::qualify(Request::blocks(&blocks), num_tokens, null_block)?;
+    in_place(cache, request, layout, key_dim, threads, &Recipe::Pack)
 }
 
 /// The inverse of `pack`: returns `blocks` from `layout` to plain order, in place.
 #[pyfunction]
 #[pyo3(
-    signature = (cache, blocks, *, layout="auto", key_dim=None, threads=Threads::ONE),
-    text_signature = "(cache, blocks, *, layout='auto', key_dim=None, threads=1)"
+    signature = (cache, blocks, *, layout="auto", num_tokens=None, null_block=None, key_dim=None, threads=Threads::ONE),
+    text_signature = "(cache, blocks, *, layout='auto', num_tokens=None, null_block=None, key_dim=None, threads=1)"
 )]
 pub fn unpack(
     cache: &Bound<'_, PyAny>,
     blocks: &Bound<'_, PyAny>,
     layout: &str,
+    num_tokens: Option<&Bound<'_, PyAny>>,
+    null_block: Option<&Bound<'_, PyAny>>,
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
 ) -> Result<()> {
-    in_place(cache, blocks, layout, None, key_dim, threads, &Recipe::Unpack)
+    let blocks = ids::blocks("blocks", blocks)?;
+    let request = ids::qualify(Request::blocks(&blocks), num_tokens, null_block)?;
+    in_place(cache, request, layout, key_dim, threads, &Recipe::Unpack)
 }
 
 fn in_place(
     cache: &Bound<'_, PyAny>,
-    blocks: &Bound<'_, PyAny>,
+    request: Request<'_>,
     layout: &str,
-    tokens: Option<usize>,
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
     recipe: &Recipe,
 ) -> Result<()> {
     let py = cache.py();
     let layout = (layout != "auto").then(|| layout.parse()).transpose()?;
-    let blocks = ids::blocks("blocks", blocks)?;
     let layers =
         Cache::fused(cache, "head-major", "plain", key_dim, None)?.open(py, "cache", Access::Write)?;
 
     let mut steps = Vec::with_capacity(layers.len());
     for (index, layer) in layers.iter().enumerate() {
         let packed = packed(layer, layout).map_err(|refusal| refusal.in_layer(index, layers.len()))?;
-        steps.push(Step { source: layer, destination: layer, format: packed });
+        steps.push(Step { source: layer, destination: layer, format: packed, recipe: recipe.clone() });
     }
-    let request = Request::blocks(&blocks);
-    let request = tokens.map_or(request, |tokens| request.with_tokens(tokens));
-    job::run(py, &steps, recipe, request, threads)
+    job::run(py, &steps, request, threads)
 }
 
 fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {

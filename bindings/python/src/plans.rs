@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use kvpack::{Backend, Cast, Format, Plan};
+use kvpack::{Backend, Cast, Format, Plan, Rotary};
 
 use crate::error::{Refusal, Result};
 use crate::message;
@@ -27,7 +27,9 @@ pub enum Recipe {
 pub struct Options {
     pub heads: Option<Range<usize>>,
     pub destination_head: Option<usize>,
-    pub cast: Option<Cast>,
+    /// None, one for all heads, or one for each.
+    pub casts: Vec<Cast>,
+    pub rotary: Option<(Rotary, Option<usize>)>,
     pub backend: Option<Backend>,
 }
 
@@ -56,7 +58,7 @@ impl Recipe {
             Self::Pack => Ok(Plan::pack(from, to.layout())?),
             Self::Unpack => Ok(Plan::unpack(from, to.layout())?),
             Self::Convert(ref options) => Ok(options.build(from, to)?),
-            Self::ReshapeAndCache(cast) => Options { cast, ..Options::default() }
+            Self::ReshapeAndCache(cast) => Options { casts: Vec::from_iter(cast), ..Options::default() }
                 .build(from, to)
                 .map_err(|error| Refusal::worded(&error, message::of_reshape_and_cache)),
         }
@@ -70,8 +72,13 @@ impl Options {
             let heads = self.heads.clone().unwrap_or(0..from.shape().heads);
             builder = builder.heads(heads, self.destination_head.unwrap_or(0));
         }
-        if let Some(cast) = self.cast {
-            builder = builder.cast(cast);
+        builder = match self.casts[..] {
+            [] => builder,
+            [cast] => builder.cast(cast),
+            _ => builder.cast_by_head(self.casts.clone()),
+        };
+        if let Some((rotary, channels)) = self.rotary {
+            builder = builder.rotary(rotary, channels);
         }
         if let Some(backend) = self.backend {
             builder = builder.backend(backend);

@@ -8,7 +8,7 @@ use crate::dtype;
 use crate::error::{Refusal, Result, refuse};
 use crate::export::{Export, Writable, export};
 
-const MAX_AXES: usize = 4;
+const MAX_AXES: usize = 5;
 const HOST_MEMORY: [DLDeviceType; 3] = [DLDeviceType::CPU, DLDeviceType::CUDAHOST, DLDeviceType::ROCMHOST];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,10 +55,7 @@ impl Tensor {
         }
         let rank = view.ndim();
         if rank > MAX_AXES {
-            refuse!(
-                Value,
-                "the tensor has {rank} axes, more than {MAX_AXES}: see Cache.split for [2, blocks, ...]"
-            );
+            refuse!(Value, "the tensor has {rank} axes, more than {MAX_AXES}");
         }
 
         let mut axes = [Axis::SINGLE; MAX_AXES];
@@ -99,6 +96,26 @@ impl Tensor {
 
     pub fn axes(&self) -> &[Axis] {
         &self.axes[..self.rank]
+    }
+
+    /// Views the last `inner` axes as dense rows of `channels`. Those axes must be contiguous, and hold whole rows.
+    pub fn fold_into_rows(&mut self, inner: usize, channels: usize) -> Result<()> {
+        let (outer, mut elements) = (self.rank - inner, 1);
+        for axis in self.axes[outer..self.rank].iter().rev() {
+            if axis.len > 1 && axis.stride != elements as isize && self.span > 0 {
+                refuse!(
+                    Value,
+                    "a packed cache needs dense tiles, but an axis has a stride of {}, not {elements}",
+                    axis.stride
+                );
+            }
+            elements = axis.len.saturating_mul(elements);
+        }
+        self.axes[outer] =
+            Axis { len: elements.checked_div(channels).unwrap_or(0), stride: channels as isize };
+        self.axes[outer + 1] = Axis { len: channels, stride: 1 };
+        self.rank = outer + 2;
+        Ok(())
     }
 
     pub fn start(&self) -> *mut u8 {

@@ -54,8 +54,9 @@ pub fn reshape_and_cache(
     let layout = layout.map_or_else(|| neon_layout(&caches.format), str::parse)?;
     let packed = caches.format_in(layout).map_err(|refusal| refusal.about("the caches"))?;
 
-    let step = Step { source: &source, destination: &caches, format: packed };
-    job::run(py, &[step], &Recipe::ReshapeAndCache(cast), Request::slots(&slots), Threads::OpenMp)
+    let step =
+        Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
+    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp)
 }
 
 fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {

@@ -27,7 +27,9 @@ REFUSALS = {
     "float16 to bfloat16": lambda: convert(destination=zeros(BF16), cast=Quantize()),
     "cast=kvpack.Quantize(key_scale, value_scale)": lambda: convert(destination=zeros(FP8), cast="round"),
     "leave cast out": lambda: convert(cast=Quantize()),
-    "must be float16, bfloat16 or float32": lambda: convert(zeros(FP8), cast="round"),
+    "cast=kvpack.Dequantize(key_scale, value_scale)": lambda: convert(zeros(FP8)),
+    "see rotary_dim": lambda: convert(rotary="to-halves", rotary_dim=3),
+    "see num_tokens and null_block": lambda: convert(blocks=[0, -1]),
     "source's Cache a dtype=": lambda: convert(zeros(np.int16)),
     "destination's Cache a dtype=": lambda: convert(destination=zeros(np.uint8), cast=Quantize()),
     "see value_scale": lambda: convert(destination=zeros(FP8), cast=Quantize(1, 0)),
@@ -57,7 +59,7 @@ def test_a_refusal_speaks_python(words):
 
 @pytest.mark.parametrize(
     "name",
-    ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2", "float64", "complex128"],
+    ["float8_e8m0fnu", "float4_e2m1fn_x2", "float64", "complex128"],
 )
 def test_an_unsupported_dtype_has_torchs_name(name):
     torch = pytest.importorskip("torch")

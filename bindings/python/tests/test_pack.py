@@ -137,12 +137,11 @@ def test_keeps_no_reference(dtype):
     before = sys.getrefcount(cache), sys.getrefcount(blocks)
     kvpack.pack(cache, blocks)
     with pytest.raises(ValueError, match="overlaps"):
-        kvpack.pack([cache, cache], blocks)
+        kvpack.pack([cache, cache[1:]], blocks)
     assert (sys.getrefcount(cache), sys.getrefcount(blocks)) == before
 
 
 def test_signatures_are_fixed():
     assert [str(inspect.signature(function)) for function in (kvpack.pack, kvpack.unpack)] == [
-        "(cache, blocks, *, layout='auto', num_tokens=None, key_dim=None, threads=1)",
-        "(cache, blocks, *, layout='auto', key_dim=None, threads=1)",
-    ]
+        "(cache, blocks, *, layout='auto', num_tokens=None, null_block=None, key_dim=None, threads=1)"
+    ] * 2

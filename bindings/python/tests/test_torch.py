@@ -21,14 +21,28 @@ def bits(tensor):
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]).numpy()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "uint8"])
-@pytest.mark.parametrize("ids", [torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2fnuz", "uint8"]
+)
+@pytest.mark.parametrize("ids", [torch.int32, torch.int64, torch.uint32])
 def test_packs_a_view_where_it_lies(dtype, ids):
     pool = torch.from_numpy(random_bits((6, 3, 32, 256), np.uint8)).view(getattr(torch, dtype))
     expected = bits(pool).copy()
     expected[[5, 1], 1:] = packed(expected[[5, 1], 1:], "vec")
     kvpack.pack(pool[1::2, 1:], torch.tensor([2, 7, 0], dtype=ids)[::2], layout="vec")
     assert same_bytes(bits(pool), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor * 1, torch.nn.Parameter], ids=["result", "parameter"])
+def test_a_source_and_its_scales_may_require_grad(wrap):
+    source, scales = (
+        wrap(torch.ones(SHAPE, requires_grad=True)),
+        wrap(torch.tensor([0.5, 2.0], requires_grad=True)),
+    )
+    cache = torch.zeros(SHAPE, dtype=torch.float8_e4m3fnuz)
+    caches = (kvpack.Cache.fused(tensor, order="head-major") for tensor in (source, cache))
+    kvpack.convert(*caches, range(4), cast=kvpack.Quantize(scales, scales))
+    assert torch.equal(cache.float(), source / scales[:, None, None])
 
 
 class WithoutExchangeApi(torch.Tensor):
@@ -220,7 +234,11 @@ def test_reshape_and_cache_of_no_tokens(options):
         ({"slot_mapping": torch.arange(39)}, ValueError, "39 slots for 40 tokens"),
         ({"key": torch.zeros(40, 64)}, ValueError, "key has 2 axes"),
         ({"key": None}, TypeError, "key must be a tensor"),
-        ({"value": torch.zeros(40, 2, 32, requires_grad=True)}, ValueError, "^value: .*requires grad"),
+        (
+            {"value_cache": torch.zeros(SHAPE, requires_grad=True)},
+            ValueError,
+            "^value_cache: .*requires grad",
+        ),
         ({"slot_mapping": torch.zeros(40)}, TypeError, "^slot_mapping: expected an int32"),
         ({"key_cache": torch.zeros(2, 32, 32)}, ValueError, "key_cache has 3 axes"),
         (

@@ -7,15 +7,25 @@ use kvpack_model::{Cache, Case, Runner, Target, Values, splitmix64};
 /// A job of two unlike layers, in caches with a block to spare, which must not change.
 pub fn call(recipe: &Recipe, threads: usize, seed: u8) -> Case {
     let shapes = recipe.shapes(recipe.tokens + recipe.to.model.block_size);
+    let (target, tokens, null_block) = match target(recipe, shapes, seed) {
+        Target::Mapped(from, to) => {
+            let ([from, to], tokens, null_block) = recipe.listed([from, to]);
+            (Target::Mapped(from, to), Some(tokens), null_block)
+        }
+        slots => (slots, None, None),
+    };
     Case {
         in_place: recipe.in_place,
         heads: recipe.heads.clone(),
-        cast: recipe.cast(),
-        tokens: (!recipe.by_slot).then_some(recipe.tokens),
+        cast: recipe.casts().first().copied(),
+        head_casts: if recipe.scales_by_head { recipe.casts() } else { Vec::new() },
+        rotary: recipe.rotary,
+        tokens,
+        null_block,
         layers: 2,
         runner: Runner::Pool(threads),
         values: Values::AnyBits(seed),
-        ..Case::new(cache(recipe.from, shapes[0]), cache(recipe.to, shapes[1]), target(recipe, shapes, seed))
+        ..Case::new(cache(recipe.from, shapes[0]), cache(recipe.to, shapes[1]), target)
     }
 }
 

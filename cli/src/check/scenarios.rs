@@ -1,9 +1,9 @@
 //! The conversions that `kvpack check` runs.
 
-use kvpack::DType::{Bf16, F8E4M3, F8E5M2, F16, F32};
+use kvpack::DType::{Bf16, F8E4M3, F32};
 use kvpack::{Layout, Stores};
 use kvpack_harness::{Case, Model, Recipe};
-use kvpack_model::Placement;
+use kvpack_model::{FP8, Placement, WIDE};
 
 use super::call::call;
 
@@ -69,9 +69,11 @@ pub fn all() -> Vec<Scenario> {
             }
         }
     }
-    for &layout in Layout::ALL {
-        for from in [F16, Bf16, F32] {
-            for to in [F16, Bf16, F32, F8E4M3, F8E5M2].into_iter().filter(|&to| to != from) {
+    // Casts meet only rows, so two layouts stand for all.
+    let floats = || WIDE.into_iter().chain(FP8);
+    for layout in [Layout::Plain, Layout::Vec] {
+        for from in floats() {
+            for to in floats().filter(|&to| to != from) {
                 let mut recipe = Recipe::pack(Model { dtype: from, ..MODEL }, layout, 101);
                 recipe.to.model.dtype = to;
                 add("cast", Recipe { in_place: from.size() == to.size(), ..recipe.clone() });

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::align_frame;
-use super::element::{BATCH, Narrow, Widen};
+use super::element::{BATCH, Narrow, Quantizer, Widen};
 use super::lanes::Lanes;
 use crate::arch::hint::prefetch_near;
 use crate::arch::{Grid, LINE, Pulse, Rows, Traffic};
@@ -13,19 +13,23 @@ use crate::tuning::{BEAT_ELEMENTS, CAST_ROWS_AHEAD};
 ///
 /// The CPU must have `L`, and `rows` must be valid.
 #[inline(always)]
-pub unsafe fn cast<L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut Traffic) {
+pub unsafe fn cast<L: Lanes, From: Widen, To: Narrow>(
+    rows: &Rows,
+    quantizer: Quantizer,
+    traffic: &mut Traffic,
+) {
     align_frame();
     let (len, batch) = (rows.bytes / From::SIZE, BATCH * L::LANES);
     // SAFETY: the caller vouches for the CPU and the rows, and each way cuts a row into `len` elements.
     unsafe {
         if L::LANES == 1 {
             // The compiler vectorises single lanes better if they are not batched.
-            cast_rows::<L, From, To>(rows, 0, len, traffic)
+            cast_rows::<L, From, To>(rows, quantizer, 0, len, traffic)
         } else if len.is_multiple_of(batch) {
             // These get a loop that has nothing else in it.
-            cast_rows::<L, From, To>(rows, len / batch, 0, traffic)
+            cast_rows::<L, From, To>(rows, quantizer, len / batch, 0, traffic)
         } else {
-            cast_rows::<L, From, To>(rows, len / batch, len % batch, traffic)
+            cast_rows::<L, From, To>(rows, quantizer, len / batch, len % batch, traffic)
         }
     }
 }
@@ -36,11 +40,12 @@ pub unsafe fn cast<L: Lanes, From: Widen, To: Narrow>(rows: &Rows, traffic: &mut
 #[inline(always)]
 unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
     rows: &Rows,
+    quantizer: Quantizer,
     batches: usize,
     rest: usize,
     mut traffic: &mut Traffic,
 ) {
-    let Rows { from, to, count, bytes, factor } = *rows;
+    let Rows { from, to, count, bytes } = *rows;
     debug_assert_eq!((batches * BATCH * L::LANES + rest) * From::SIZE, bytes);
     let (stride, beats) = (from.stride, (bytes / From::SIZE).div_ceil(BEAT_ELEMENTS));
     for row in 0..count {
@@ -56,17 +61,17 @@ unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
                     *value = From::widen(from);
                     from = from.add(L::LANES * From::SIZE);
                 }
-                To::narrow(values, factor, to);
+                To::narrow(values, quantizer, to);
                 to = to.add(BATCH * L::LANES * To::SIZE);
             }
-            cast_unbatched::<L, From, To>(from, to, rest / L::LANES, factor);
+            cast_unbatched::<L, From, To>(from, to, rest / L::LANES, quantizer);
             let whole = rest - rest % L::LANES;
             if whole < rest {
                 cast_singly::<From, To>(
                     from.add(whole * From::SIZE),
                     to.add(whole * To::SIZE),
                     rest - whole,
-                    factor,
+                    quantizer,
                 );
             }
         }
@@ -84,14 +89,14 @@ unsafe fn cast_unbatched<L: Lanes, From: Widen, To: Narrow>(
     from: *const u8,
     to: *mut u8,
     vectors: usize,
-    factor: f32,
+    quantizer: Quantizer,
 ) {
     for at in (0..vectors).map(|vector| vector * L::LANES) {
         let mut narrowed = MaybeUninit::<[L; BATCH]>::uninit();
         // SAFETY: the caller vouches for the CPU and for the vectors. No type is wider than a lane.
         unsafe {
             let value: L = From::widen(from.add(at * From::SIZE));
-            To::narrow([value; BATCH], factor, narrowed.as_mut_ptr().cast());
+            To::narrow([value; BATCH], quantizer, narrowed.as_mut_ptr().cast());
             to.add(at * To::SIZE).copy_from_nonoverlapping(narrowed.as_ptr().cast(), L::LANES * To::SIZE);
         }
     }
@@ -101,9 +106,14 @@ unsafe fn cast_unbatched<L: Lanes, From: Widen, To: Narrow>(
 ///
 /// `len` elements must be readable at `from` and writable at `to`.
 #[inline(never)]
-unsafe fn cast_singly<From: Widen, To: Narrow>(from: *const u8, to: *mut u8, len: usize, factor: f32) {
+unsafe fn cast_singly<From: Widen, To: Narrow>(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    quantizer: Quantizer,
+) {
     // SAFETY: the caller vouches for `len` elements on each side.
-    unsafe { cast_unbatched::<u32, From, To>(from, to, len, factor) }
+    unsafe { cast_unbatched::<u32, From, To>(from, to, len, quantizer) }
 }
 
 /// The `cast` entry of a backend's table, given its kernel, which is generic over the two types.
@@ -115,16 +125,16 @@ macro_rules! cast_table {
             match (from, to) {
                 (DType::F16, DType::Bf16) => $kernel::<F16, Bf16>,
                 (DType::F16, DType::F32) => $kernel::<F16, F32>,
-                (DType::F16, DType::F8E4M3) => $kernel::<F16, Fp8<3>>,
-                (DType::F16, DType::F8E5M2) => $kernel::<F16, Fp8<2>>,
+                (DType::F16, DType::F8E4M3 | DType::F8E4M3Fnuz) => $kernel::<F16, Fp8<3>>,
+                (DType::F16, DType::F8E5M2 | DType::F8E5M2Fnuz) => $kernel::<F16, Fp8<2>>,
                 (DType::Bf16, DType::F16) => $kernel::<Bf16, F16>,
                 (DType::Bf16, DType::F32) => $kernel::<Bf16, F32>,
-                (DType::Bf16, DType::F8E4M3) => $kernel::<Bf16, Fp8<3>>,
-                (DType::Bf16, DType::F8E5M2) => $kernel::<Bf16, Fp8<2>>,
+                (DType::Bf16, DType::F8E4M3 | DType::F8E4M3Fnuz) => $kernel::<Bf16, Fp8<3>>,
+                (DType::Bf16, DType::F8E5M2 | DType::F8E5M2Fnuz) => $kernel::<Bf16, Fp8<2>>,
                 (DType::F32, DType::F16) => $kernel::<F32, F16>,
                 (DType::F32, DType::Bf16) => $kernel::<F32, Bf16>,
-                (DType::F32, DType::F8E4M3) => $kernel::<F32, Fp8<3>>,
-                (DType::F32, DType::F8E5M2) => $kernel::<F32, Fp8<2>>,
+                (DType::F32, DType::F8E4M3 | DType::F8E4M3Fnuz) => $kernel::<F32, Fp8<3>>,
+                (DType::F32, DType::F8E5M2 | DType::F8E5M2Fnuz) => $kernel::<F32, Fp8<2>>,
                 _ => unreachable!("no plan casts {from} to {to}"),
             }
         }

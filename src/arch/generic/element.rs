@@ -1,9 +1,28 @@
 //! Reading and writing each element type as f32.
 
 use super::lanes::Lanes;
+use crate::format::DType;
 
 /// The vectors that are narrowed together. Their fp8 codes fill one.
 pub const BATCH: usize = 4;
+
+/// What narrowing to fp8 needs, and other types ignore. With it, one kernel serves both types of a mantissa.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quantizer {
+    factor: f32,
+    largest_code: u8,
+    /// Added to a code, this sets its top bit if it may have a sign.
+    signable: u8,
+}
+
+impl Quantizer {
+    pub fn new(to: DType, scale: f32) -> Self {
+        let Some(fp8) = to.fp8() else { return Self::default() };
+        // An fnuz code stands for half as much as it does in the other type.
+        let (doubling, signable) = if fp8.has_negative_zero() { (1.0, 0x80) } else { (2.0, 0x7f) };
+        Self { factor: doubling * scale.recip(), largest_code: fp8.largest_code, signable }
+    }
+}
 
 /// An element type that can be read as f32.
 pub trait Widen {
@@ -22,7 +41,7 @@ pub trait Narrow {
     /// # Safety
     ///
     /// The CPU must have `L`, and an aligned element for each lane of the batch must be writable at `to`.
-    unsafe fn narrow<L: Lanes>(values: [L; BATCH], factor: f32, to: *mut u8);
+    unsafe fn narrow<L: Lanes>(values: [L; BATCH], quantizer: Quantizer, to: *mut u8);
 }
 
 pub struct F32;
@@ -47,7 +66,7 @@ macro_rules! wide_type {
             const SIZE: usize = $size;
 
             #[inline(always)]
-            unsafe fn narrow<L: Lanes>(values: [L; BATCH], _: f32, to: *mut u8) {
+            unsafe fn narrow<L: Lanes>(values: [L; BATCH], _: Quantizer, to: *mut u8) {
                 for first in [0, 2] {
                     let $pair = [values[first], values[first + 1]];
                     let $to = to.wrapping_add(first * L::LANES * $size);
@@ -83,8 +102,8 @@ unsafe fn round_to_bf16<L: Lanes>(value: L) -> L {
 }
 
 impl<const MANTISSA: u32> Fp8<MANTISSA> {
-    const LARGEST: f32 = if MANTISSA == 3 { 448.0 } else { 57344.0 };
-    const LARGEST_CODE: u8 = if MANTISSA == 3 { 0x7e } else { 0x7b };
+    /// Past every code, so that NaN, which is replaced by it, saturates.
+    const BEYOND: f32 = 131_072.0;
     /// The f32 exponent field of the smallest normal value.
     const LEAST_EXPONENT: u32 = if MANTISSA == 3 { 127 - 6 } else { 127 - 14 };
 
@@ -115,16 +134,17 @@ impl<const MANTISSA: u32> Narrow for Fp8<MANTISSA> {
     const SIZE: usize = 1;
 
     #[inline(always)]
-    unsafe fn narrow<L: Lanes>(mut values: [L; BATCH], factor: f32, to: *mut u8) {
-        let mut codes = values;
+    unsafe fn narrow<L: Lanes>(mut values: [L; BATCH], quantizer: Quantizer, to: *mut u8) {
+        let (Quantizer { factor, largest_code, signable }, mut codes) = (quantizer, values);
         // SAFETY: the caller vouches for the CPU, and for the one vector of bytes that a batch makes.
         unsafe {
             for (value, code) in values.iter_mut().zip(&mut codes) {
-                *value = value.mul_f32(L::splat(factor.to_bits())).min_f32(L::splat(Self::LARGEST.to_bits()));
+                *value = value.mul_f32(L::splat(factor.to_bits())).min_f32(L::splat(Self::BEYOND.to_bits()));
                 *code = Self::code(*value);
             }
-            let signs = L::to_bytes(values).and(L::splat(0x8080_8080));
-            L::to_bytes(codes).min_u8(Self::LARGEST_CODE).or(signs).store_bytes(to);
+            let codes = L::to_bytes(codes).min_u8(largest_code);
+            let signable = codes.add(L::splat(u32::from_ne_bytes([signable; 4]))).and(L::splat(0x8080_8080));
+            codes.or(L::to_bytes(values).and(signable)).store_bytes(to);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use crate::arch::generic::lanes::{Lanes, intrinsics};
 use crate::arch::generic::patches::Patch;
+use crate::arch::generic::table::Bytes;
 use crate::arch::generic::{self, Vector};
 use crate::arch::{Area, Grid, Kernels, Rows, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
@@ -33,6 +34,24 @@ impl Vector for __m256i {
         fn load(from: *const u8) -> Self { _mm256_loadu_si256(from.cast()) }
         fn store(self, to: *mut u8) { _mm256_storeu_si256(to.cast(), self) }
         fn stream(self, to: *mut u8) { _mm256_stream_si256(to.cast(), self) }
+    }
+}
+
+impl Bytes for __m256i {
+    intrinsics! {
+        fn repeat(byte: u8) -> Self { _mm256_set1_epi8(byte as i8) }
+        fn repeat_lane(lane: &[u8; 16]) -> Self { _mm256_broadcastsi128_si256(_mm_loadu_si128(lane.as_ptr().cast())) }
+        fn bit_and(self, other: Self) -> Self { _mm256_and_si256(self, other) }
+        fn bit_or(self, other: Self) -> Self { _mm256_or_si256(self, other) }
+        fn bit_xor(self, other: Self) -> Self { _mm256_xor_si256(self, other) }
+        fn subtract(self, other: Self) -> Self { _mm256_sub_epi8(self, other) }
+        fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            _mm256_blendv_epi8(otherwise, then, _mm256_cmpeq_epi8(self, other))
+        }
+        fn pick(self, indices: Self) -> Self { _mm256_shuffle_epi8(self, indices) }
+        fn zip_bytes(self, other: Self) -> [Self; 2] { [_mm256_unpacklo_epi8(self, other), _mm256_unpackhi_epi8(self, other)] }
+        fn zip_pairs(self, other: Self) -> [Self; 2] { [_mm256_unpacklo_epi16(self, other), _mm256_unpackhi_epi16(self, other)] }
+        fn permute(self, order: &[u32; 16]) -> Self { _mm256_permutevar8x32_epi32(self, Self::load(order.as_ptr().cast())) }
     }
 }
 

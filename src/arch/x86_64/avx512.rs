@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use super::avx2;
 use crate::arch::generic::lanes::{Lanes, intrinsics};
 use crate::arch::generic::patches::Patch;
+use crate::arch::generic::table::Bytes;
 use crate::arch::generic::{self, Vector};
 use crate::arch::{Area, Grid, Kernels, Rows, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
@@ -31,6 +32,24 @@ impl Vector for __m512i {
         fn load(from: *const u8) -> Self { _mm512_loadu_si512(from.cast()) }
         fn store(self, to: *mut u8) { _mm512_storeu_si512(to.cast(), self) }
         fn stream(self, to: *mut u8) { _mm512_stream_si512(to.cast(), self) }
+    }
+}
+
+impl Bytes for __m512i {
+    intrinsics! {
+        fn repeat(byte: u8) -> Self { _mm512_set1_epi8(byte as i8) }
+        fn repeat_lane(lane: &[u8; 16]) -> Self { _mm512_broadcast_i32x4(_mm_loadu_si128(lane.as_ptr().cast())) }
+        fn bit_and(self, other: Self) -> Self { _mm512_and_si512(self, other) }
+        fn bit_or(self, other: Self) -> Self { _mm512_or_si512(self, other) }
+        fn bit_xor(self, other: Self) -> Self { _mm512_xor_si512(self, other) }
+        fn subtract(self, other: Self) -> Self { _mm512_sub_epi8(self, other) }
+        fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            _mm512_mask_blend_epi8(_mm512_cmpeq_epi8_mask(self, other), otherwise, then)
+        }
+        fn pick(self, indices: Self) -> Self { _mm512_shuffle_epi8(self, indices) }
+        fn zip_bytes(self, other: Self) -> [Self; 2] { [_mm512_unpacklo_epi8(self, other), _mm512_unpackhi_epi8(self, other)] }
+        fn zip_pairs(self, other: Self) -> [Self; 2] { [_mm512_unpacklo_epi16(self, other), _mm512_unpackhi_epi16(self, other)] }
+        fn permute(self, order: &[u32; 16]) -> Self { _mm512_permutexvar_epi32(Self::load(order.as_ptr().cast()), self) }
     }
 }
 

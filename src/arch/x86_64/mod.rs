@@ -15,6 +15,7 @@ macro_rules! compile_kernels {
             edge: generic::edges::shuffle,
             copy: copy::<false>,
             cast: generic::cast::cast_table!(cast),
+            look_up: [look_up::<1>, look_up::<2>, look_up::<4>],
             streaming: Some(crate::arch::Streaming { copy: copy::<true>, sender }),
             setup: None,
         };
@@ -43,10 +44,20 @@ macro_rules! compile_kernels {
         #[target_feature(enable = $features)]
         unsafe fn cast<From: generic::element::Widen, To: generic::element::Narrow>(
             rows: &Rows,
+            quantizer: &crate::arch::Quantizer,
             traffic: &mut Traffic,
         ) {
             // SAFETY: the features are those of the vector, and the caller vouches for the rows.
-            unsafe { generic::cast::cast::<$vector, From, To>(rows, traffic) }
+            unsafe { generic::cast::cast::<$vector, From, To>(rows, *quantizer, traffic) }
+        }
+
+        /// # Safety
+        ///
+        /// The CPU must have these features, and the rows must suit [`generic::table::look_up`].
+        #[target_feature(enable = $features)]
+        unsafe fn look_up<const SIZE: usize>(rows: &Rows, table: &crate::arch::Table, traffic: &mut Traffic) {
+            // SAFETY: the features are those of the vector, and the caller vouches for the rows.
+            unsafe { generic::table::look_up::<$vector, SIZE>(rows, table, traffic) }
         }
 
         /// # Safety

@@ -2,7 +2,7 @@
 //!
 //! In place, a tile's patches do not simply trade places, but its cache lines do. So a schedule cuts the tile into
 //! *cells* that read whole lines and write whole lines, and moves each straight to its place once nothing unread lies
-//! there. Only the cells that close a cycle are saved to scratch first: under half of a fused tile.
+//! there. Only the cells that close a cycle are saved to scratch first.
 
 mod check;
 mod derive;
@@ -161,9 +161,7 @@ impl Mover<'_> {
             // it reads nor anything unread. Cells are whole patches, and what streams is aligned.
             unsafe {
                 match *work {
-                    Work::Copy { count, bytes } => {
-                        copy(&Rows { from, to, count, bytes, factor: 1.0 }, &mut self.traffic)
-                    }
+                    Work::Copy { count, bytes } => copy(&Rows { from, to, count, bytes }, &mut self.traffic),
                     Work::Shuffle { arrangement, shuffle, tokens, channels } => {
                         let (rows, packed) =
                             if arrangement.direction == Direction::Pack { (from, to) } else { (to, from) };

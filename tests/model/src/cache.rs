@@ -134,6 +134,10 @@ impl Cache {
             Layout::Amx => (16, 2),
             Layout::AmxFp8 => (16, 4),
             Layout::Bfmmla => (8, 4),
+            Layout::Rocm if half == VALUES => (1, 1),
+            Layout::Rocm | Layout::Aiter => {
+                ([self.shape.block_size, self.shape.value_dim][half], 16 / size(self.dtype))
+            }
             other => panic!("the model has no panels for {other}"),
         }
     }
@@ -192,7 +196,7 @@ impl Addresses {
 
 pub(crate) fn size(dtype: DType) -> usize {
     match dtype {
-        DType::F8E4M3 | DType::F8E5M2 | DType::Bits8 => 1,
+        DType::F8E4M3 | DType::F8E5M2 | DType::F8E4M3Fnuz | DType::F8E5M2Fnuz | DType::Bits8 => 1,
         DType::F16 | DType::Bf16 | DType::Bits16 => 2,
         DType::F32 | DType::Bits32 => 4,
         other => panic!("the model has no size for {other}"),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvpack::{Backend, Cast, Plan, Request, Stores};
+use kvpack::{Backend, Cast, Plan, Request, Rotary, Stores};
 
 use crate::{Cache, Placement, Values};
 
@@ -43,12 +43,18 @@ pub struct Case {
     pub heads: Option<(Range<usize>, usize)>,
     /// The cast that is asked for.
     pub cast: Option<Cast>,
+    /// If there are any, they are asked for in its place, by head.
+    pub head_casts: Vec<Cast>,
+    /// The reordering of the keys, and how many channels rotate.
+    pub rotary: Option<(Rotary, Option<usize>)>,
     /// The kind of stores.
     pub stores: Stores,
     /// The blocks or slots.
     pub target: Target,
     /// The count of live tokens.
     pub tokens: Option<usize>,
+    /// The id that is neither read nor written.
+    pub null_block: Option<usize>,
     /// The layers, each with buffers of its own.
     pub layers: usize,
     /// How they are run.
@@ -70,9 +76,12 @@ impl Case {
             in_place: false,
             heads: None,
             cast: None,
+            head_casts: Vec::new(),
+            rotary: None,
             stores: Stores::Auto,
             target,
             tokens: None,
+            null_block: None,
             layers: 1,
             runner: Runner::Plan,
             placements: [Placement::AtEnd; 2],
@@ -90,6 +99,12 @@ impl Case {
         if let Some(cast) = self.cast {
             builder = builder.cast(cast);
         }
+        if !self.head_casts.is_empty() {
+            builder = builder.cast_by_head(self.head_casts.clone());
+        }
+        if let Some((rotary, channels)) = self.rotary {
+            builder = builder.rotary(rotary, channels);
+        }
         builder.stores(self.stores).backend(backend).build()
     }
 
@@ -100,6 +115,7 @@ impl Case {
             Target::Mapped(source, destination) => Request::mapped(source, destination),
             Target::Slots(slots) => Request::slots(slots),
         };
-        self.tokens.map_or(request, |tokens| request.with_tokens(tokens))
+        let request = self.tokens.map_or(request, |tokens| request.with_tokens(tokens));
+        self.null_block.map_or(request, |id| request.with_null_block(id))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Nearly valid calls get past the first checks, which arbitrary numbers almost never do.
 
-use kvpack::{Cast, DType, Layout, Order, Shape, Strides};
+use kvpack::{Cast, DType, Layout, Order, Rotary, Shape, Strides};
 
 use crate::choices::Choices;
 use crate::generate::draw_any;
@@ -26,7 +26,7 @@ impl Case {
 }
 
 fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
-    match choices.within(0..=13) {
+    match choices.within(0..=16) {
         0 | 1 => damage_cache(choices, &mut case.source, strides[0]),
         2 | 3 => damage_cache(choices, &mut case.destination, strides[1]),
         // The same fault on both sides gets past the checks that compare them.
@@ -45,13 +45,25 @@ fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
         }
         10 => case.in_place ^= true,
         11 | 12 => weave(choices, case),
+        13 => case.null_block = Some(near(choices, case.null_block.unwrap_or(0))),
+        14 => {
+            case.rotary = Some((
+                choices.pick(Rotary::ALL),
+                choices.one_in(2).then(|| near(choices, case.source.shape.key_dim)),
+            ))
+        }
+        15 => case.head_casts.push(case.cast.unwrap_or(Cast::Round)),
         _ if choices.one_in(2) => case.shortfalls[choices.within(0..=1)] = choices.pick(&[1, 64, usize::MAX]),
         _ => {
             const SCALES: &[f32] =
                 &[1.0, 0.0, -1.0, f32::NAN, f32::INFINITY, f32::MAX, f32::MIN_POSITIVE, 1e-40];
-            let quantize =
-                Cast::Quantize { key_scale: choices.pick(SCALES), value_scale: choices.pick(SCALES) };
-            case.cast = choices.pick(&[None, Some(Cast::Round), Some(quantize)]);
+            let (key_scale, value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
+            let scaled =
+                [Cast::Quantize { key_scale, value_scale }, Cast::Dequantize { key_scale, value_scale }];
+            case.cast = choices.pick(&[None, Some(Cast::Round), Some(scaled[0]), Some(scaled[1])]);
+            if let (Some(last), Some(cast)) = (case.head_casts.last_mut(), case.cast) {
+                *last = cast;
+            }
         }
     }
 }

@@ -17,5 +17,5 @@ pub use cache::{Cache, Form};
 pub use case::{Case, Runner, Target};
 pub use generate::Family;
 pub use memory::{Guarded, Placement, buffer, buffer_mut};
-pub use numbers::{Values, convert, splitmix64};
+pub use numbers::{FP8, Values, WIDE, convert, splitmix64};
 pub use run::{Outcome, Reference, check_as_one_job};

@@ -7,6 +7,11 @@ use kvpack::DType;
 
 use crate::cache::size;
 
+/// The floats of more than a byte.
+pub const WIDE: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
+/// The floats of one byte.
+pub const FP8: [DType; 4] = [DType::F8E4M3, DType::F8E5M2, DType::F8E4M3Fnuz, DType::F8E5M2Fnuz];
+
 /// Output `index` of SplitMix64 from seed 0.
 pub fn splitmix64(index: u64) -> u64 {
     let z = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -73,39 +78,59 @@ pub(crate) fn write(bytes: &mut [u8], size: usize, index: usize, bits: u32) {
     }
 }
 
-/// The bits that a cast makes of `bits`. Only quantising uses `scale`.
+/// The bits that a cast makes of `bits`. Only a cast between fp8 and a wider type uses `scale`.
 pub fn convert(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
     let value = match from {
         _ if from == to => return bits,
         DType::F16 => f16::from_bits(bits as u16).to_f32(),
         // A bf16 is the top of an f32. `half` would also quieten a signalling NaN.
         DType::Bf16 => f32::from_bits(bits << 16),
-        _ => f32::from_bits(bits),
+        DType::F32 => f32::from_bits(bits),
+        _ => decode(bits, from, scale),
     };
     match to {
         DType::F16 => f16::from_f32(value).to_bits().into(),
         DType::Bf16 => bf16::from_f32(value).to_bits().into(),
         DType::F32 => value.to_bits(),
-        _ => nearest_code(value * (1.0 / scale), fp8_magnitudes(to)),
+        _ if WIDE.contains(&from) => nearest_code(value * (1.0 / scale), to),
+        _ if !value.is_nan() => nearest_code(value, to),
+        DType::F8E4M3 => bits & 0x80 | 0x7f,
+        DType::F8E5M2 => bits & 0x80 | 0x7e,
+        _ => 0x80,
     }
+}
+
+fn is_fnuz(dtype: DType) -> bool {
+    matches!(dtype, DType::F8E4M3Fnuz | DType::F8E5M2Fnuz)
 }
 
 /// The value of each finite, non-negative code of an fp8 type.
 fn fp8_magnitudes(dtype: DType) -> &'static [f64] {
-    static E4M3: LazyLock<Vec<f64>> = LazyLock::new(|| {
-        let decode = |code: i32| match (code >> 3, f64::from(code & 7) / 8.0) {
-            (0, fraction) => fraction / 64.0,
-            (exponent, fraction) => (1.0 + fraction) * f64::from(1 << exponent) / 128.0,
-        };
-        (0..0x7f).map(decode).collect()
+    static ALL: LazyLock<[Vec<f64>; 4]> = LazyLock::new(|| {
+        [(8, 7, 0x7f), (4, 15, 0x7c), (8, 8, 0x80), (4, 16, 0x80)].map(
+            |(steps, bias, codes): (i32, i32, i32)| {
+                let decode = |code: i32| match (code / steps, f64::from(code % steps) / f64::from(steps)) {
+                    (0, fraction) => fraction * 2f64.powi(1 - bias),
+                    (exponent, fraction) => (1.0 + fraction) * 2f64.powi(exponent - bias),
+                };
+                (0..codes).map(decode).collect()
+            },
+        )
     });
-    // An e5m2 is the top of an f16.
-    static E5M2: LazyLock<Vec<f64>> =
-        LazyLock::new(|| (0..0x7c).map(|code| f16::from_bits(code << 8).to_f64()).collect());
-    if dtype == DType::F8E4M3 { &E4M3 } else { &E5M2 }
+    &ALL[FP8.iter().position(|&known| known == dtype).expect("it is fp8")]
 }
 
-fn nearest_code(value: f32, magnitudes: &[f64]) -> u32 {
+fn decode(code: u32, dtype: DType, scale: f32) -> f32 {
+    let magnitude = match fp8_magnitudes(dtype).get(code as usize & 0x7f) {
+        Some(&finite) if !(is_fnuz(dtype) && code == 0x80) => (finite as f32 * scale).to_bits(),
+        None if dtype == DType::F8E5M2 && code & 0x7f == 0x7c => f32::INFINITY.to_bits(),
+        _ => 0x7fc0_0000,
+    };
+    f32::from_bits((code & 0x80) << 24 | magnitude)
+}
+
+fn nearest_code(value: f32, dtype: DType) -> u32 {
+    let magnitudes = fp8_magnitudes(dtype);
     let largest = magnitudes.len() - 1;
     if value.is_nan() {
         return largest as u32;
@@ -114,5 +139,6 @@ fn nearest_code(value: f32, magnitudes: &[f64]) -> u32 {
     let above = magnitudes.partition_point(|&known| known < magnitude).clamp(1, largest);
     let middle = magnitudes[above - 1].midpoint(magnitudes[above]);
     let rounds_up = magnitude > middle || (magnitude == middle && above.is_multiple_of(2));
-    u32::from(value.is_sign_negative()) << 7 | (above - usize::from(!rounds_up)) as u32
+    let code = (above - usize::from(!rounds_up)) as u32;
+    u32::from(value.is_sign_negative() && (code > 0 || !is_fnuz(dtype))) << 7 | code
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use kvpack::{Cast, DType, Layout};
+use kvpack::{Cast, Layout, Rotary};
 
-use crate::cache::size;
-use crate::numbers::{convert, read, write};
+use crate::cache::{KEYS, size};
+use crate::numbers::{FP8, WIDE, convert, read, write};
 use crate::{Cache, Case, Target};
 
 /// The rule that a call breaks.
@@ -25,7 +25,10 @@ pub(crate) struct Oracle<'a> {
     /// In order: a destination slot, and the source slot that fills it, or `None` for zeros.
     moves: Vec<(usize, Option<usize>)>,
     heads: (Range<usize>, usize),
-    scales: [f32; 2],
+    /// For each of the source's heads.
+    scales: Vec<[f32; 2]>,
+    /// For each channel of a destination's key, the source's.
+    key_order: Vec<usize>,
 }
 
 impl<'a> Oracle<'a> {
@@ -36,7 +39,13 @@ impl<'a> Oracle<'a> {
         require(case.shortfalls == [0; 2], "a buffer is short")?;
         check_cache(&case.source)?;
         check_cache(&case.destination)?;
-        let oracle = Self { case, moves: moves(case)?, heads: heads(case)?, scales: scales(case)? };
+        let oracle = Self {
+            case,
+            moves: moves(case)?,
+            heads: heads(case)?,
+            scales: scales(case)?,
+            key_order: key_order(case)?,
+        };
         if case.in_place {
             oracle.check_in_place()?;
         }
@@ -56,13 +65,15 @@ impl<'a> Oracle<'a> {
                         writes.row(slot, head).for_each(|at| write(destination, to_size, at, 0));
                         continue;
                     };
-                    for (at, source_at) in writes.row(slot, head).zip(reads.row(source_slot, source_head)) {
-                        let bits = read(source, from_size, source_at);
+                    let row = Vec::from_iter(reads.row(source_slot, source_head));
+                    for (channel, at) in writes.row(slot, head).enumerate() {
+                        let channel = if half == KEYS { self.key_order[channel] } else { channel };
+                        let bits = read(source, from_size, row[channel]);
                         write(
                             destination,
                             to_size,
                             at,
-                            convert(bits, from.dtype, to.dtype, self.scales[half]),
+                            convert(bits, from.dtype, to.dtype, self.scales[source_head][half]),
                         );
                     }
                 }
@@ -122,24 +133,40 @@ fn heads(case: &Case) -> Result<(Range<usize>, usize), Broken> {
     Ok((heads, first))
 }
 
-fn scales(case: &Case) -> Result<[f32; 2], Broken> {
-    let (from, to) = (case.source.dtype, case.destination.dtype);
-    let wide = |dtype| matches!(dtype, DType::F16 | DType::Bf16 | DType::F32);
-    match case.cast {
-        Some(Cast::Quantize { key_scale, value_scale }) => {
-            require(
-                wide(from) && matches!(to, DType::F8E4M3 | DType::F8E5M2),
-                "these types do not quantise",
-            )?;
-            let usable = |scale: f32| scale > 0.0 && scale.is_finite() && (1.0 / scale).is_finite();
-            require(usable(key_scale) && usable(value_scale), "a scale is unusable")?;
-            Ok([key_scale, value_scale])
-        }
-        cast => {
-            require(from == to || (cast.is_some() && wide(from) && wide(to)), "the types differ")?;
-            Ok([1.0; 2])
+fn scales(case: &Case) -> Result<Vec<[f32; 2]>, Broken> {
+    let (from, to, heads) = (case.source.dtype, case.destination.dtype, case.source.shape.heads);
+    require([0, heads].contains(&case.head_casts.len()), "some head has no cast")?;
+    let quantises = WIDE.contains(&from) && FP8.contains(&to);
+    let floats = [from, to].iter().all(|dtype| WIDE.contains(dtype) || FP8.contains(dtype));
+    let of_head = |head: usize| {
+        let (suits, scales) = match case.head_casts.get(head).copied().or(case.cast) {
+            Some(Cast::Quantize { key_scale, value_scale }) => (quantises, [key_scale, value_scale]),
+            Some(Cast::Dequantize { key_scale, value_scale }) => {
+                (FP8.contains(&from) && WIDE.contains(&to), [key_scale, value_scale])
+            }
+            cast => (from == to || (cast.is_some() && floats && !quantises), [1.0; 2]),
+        };
+        require(suits, "the cast does not suit the types")?;
+        let usable = |scale: &f32| *scale > 0.0 && scale.is_finite() && scale.recip().is_finite();
+        require(scales.iter().all(usable), "a scale is unusable").map(|()| scales)
+    };
+    (0..heads).map(of_head).collect()
+}
+
+fn key_order(case: &Case) -> Result<Vec<usize>, Broken> {
+    let mut order = Vec::from_iter(0..case.source.shape.key_dim);
+    let Some((rotary, stated)) = case.rotary else { return Ok(order) };
+    require(stated.is_some() || case.source.shape.value_dim > 0, "a latent row does not all rotate")?;
+    let channels = stated.unwrap_or(order.len());
+    require(channels.is_multiple_of(2) && (2..=order.len()).contains(&channels), "the rotary size is wrong")?;
+    for (pair, half) in (0..channels / 2).flat_map(|pair| [(pair, 0), (pair, 1)]) {
+        let (interleaved, in_halves) = (2 * pair + half, half * channels / 2 + pair);
+        match rotary {
+            Rotary::ToInterleaved => order[interleaved] = in_halves,
+            _ => order[in_halves] = interleaved,
         }
     }
+    Ok(order)
 }
 
 fn moves(case: &Case) -> Result<Vec<(usize, Option<usize>)>, Broken> {
@@ -152,6 +179,7 @@ fn moves(case: &Case) -> Result<Vec<(usize, Option<usize>)>, Broken> {
         Target::Mapped(source, destination) => block_moves(case, source, destination)?,
         Target::Slots(slots) => {
             require(case.tokens.is_none() && !case.in_place, "slots take no token count, and a source")?;
+            require(case.null_block.is_none(), "slots take no null block")?;
             let written = slots.iter().enumerate().filter(|&(_, &slot)| slot >= 0);
             written.map(|(token, &slot)| (slot as usize, Some(token))).collect()
         }
@@ -174,28 +202,45 @@ fn block_moves(
         require(sources == targets, "in place, the block lists differ")?;
         (from_size, to_size) = (from_size.max(to_size), from_size.max(to_size));
     }
-    let inside = sources.iter().all(|&id| id < from.blocks) && targets.iter().all(|&id| id < to.blocks);
-    require(inside, "a block is out of range")?;
     let (available, room) = (sources.len() * from_size, targets.len() * to_size);
     let live = case.tokens.unwrap_or(available);
     require(live <= available.min(room), "the tokens do not fit")?;
     require(case.tokens.is_some() || room - live < to_size, "a destination block has no source")?;
 
-    let mut first_positions = HashMap::new();
-    let mut moves = Vec::new();
-    for (position, &block) in targets.iter().enumerate() {
+    // Each entry's block, or `None` for a null block or padding.
+    let entries = |ids: &[usize], size: usize, blocks: usize, other_blocks: usize| {
+        let is_unpaged =
+            matches!(case.target, Target::Mapped(..)) && !case.in_place && blocks == 1 && other_blocks > 1;
+        let entry = |(position, &id): (usize, &usize)| match id {
+            _ if Some(id) == case.null_block && !is_unpaged => Ok(None),
+            _ if id > isize::MAX as usize => {
+                require(position * size >= live, "padding holds a token").map(|()| None)
+            }
+            _ => require(id < blocks, "a block is out of range").map(|()| Some(id)),
+        };
+        ids.iter().enumerate().map(entry).collect::<Result<Vec<_>, _>>()
+    };
+    let reads = entries(sources, from_size, from.blocks, to.blocks)?;
+    let writes = entries(targets, to_size, to.blocks, from.blocks)?;
+
+    let (mut first_positions, mut after_a_repeat, mut moves) = (HashMap::new(), false, Vec::new());
+    for (position, block) in writes.into_iter().enumerate() {
+        let tokens = position * to_size..(position + 1) * to_size;
+        let source = |token: usize| {
+            let block = if token < live { reads[token / from_size] } else { None };
+            block.map(|block| block * from_size + token % from_size)
+        };
+        let is_all_null = tokens.start < live && tokens.clone().all(|token| source(token).is_none());
+        let Some(block) = block.filter(|_| !is_all_null) else { continue };
         let first = *first_positions.entry(block).or_insert(position);
         if first != position {
             let same_source = from_size == to_size && sources.get(first) == sources.get(position);
             require(same_source, "a destination block has two sources")?;
+            after_a_repeat = true;
             continue;
         }
-        let after_a_repeat = first_positions.len() <= position;
-        require(!after_a_repeat || live >= (position + 1) * to_size, "a repeat makes the count ambiguous")?;
-        for token in position * to_size..(position + 1) * to_size {
-            let source = (token < live).then(|| sources[token / from_size] * from_size + token % from_size);
-            moves.push((block * to_size + token % to_size, source));
-        }
+        require(!after_a_repeat || live >= tokens.end, "a repeat makes the count ambiguous")?;
+        moves.extend(tokens.map(|token| (block * to_size + token % to_size, source(token))));
     }
     Ok(moves)
 }

@@ -7,6 +7,7 @@
 from ._native import (
     Backend,
     Cache,
+    Dequantize,
     Quantize,
     __version__,
     backends,
@@ -22,6 +23,7 @@ from ._native import (
 __all__ = [
     "Backend",
     "Cache",
+    "Dequantize",
     "Quantize",
     "__version__",
     "backends",

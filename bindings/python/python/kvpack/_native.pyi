@@ -2,9 +2,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, final
 
 __all__ = [
-    "_PACKED_LAYOUTS",
     "Backend",
     "Cache",
+    "Dequantize",
     "Quantize",
     "__version__",
     "_reshape_and_cache",
@@ -23,13 +23,13 @@ class _Tensor(Protocol):
 
 _Layers: TypeAlias = _Tensor | Sequence[_Tensor]
 _Ids: TypeAlias = _Tensor | Sequence[SupportsIndex]
+_Scale: TypeAlias = float | _Tensor | Sequence[_Scale]
 _Order: TypeAlias = Literal["head-major", "token-major"]
 _Threads: TypeAlias = int | Literal["openmp"]
 # A name such as "bf16", or a dtype of torch or NumPy.
 _DType: TypeAlias = object
 
 __version__: str
-_PACKED_LAYOUTS: tuple[str, ...]
 
 def pack(
     cache: _Layers,
@@ -37,6 +37,7 @@ def pack(
     *,
     layout: str = "auto",
     num_tokens: int | None = None,
+    null_block: int | None = None,
     key_dim: int | None = None,
     threads: _Threads = 1,
 ) -> None: ...
@@ -45,6 +46,8 @@ def unpack(
     blocks: _Ids,
     *,
     layout: str = "auto",
+    num_tokens: int | None = None,
+    null_block: int | None = None,
     key_dim: int | None = None,
     threads: _Threads = 1,
 ) -> None: ...
@@ -74,11 +77,21 @@ class Cache:
 
 @final
 class Quantize:
-    def __new__(cls, key_scale: float = 1.0, value_scale: float = 1.0) -> Quantize: ...
+    def __new__(cls, key_scale: _Scale = 1.0, value_scale: _Scale = 1.0) -> Quantize: ...
+    # A float, or lists of them.
     @property
-    def key_scale(self) -> float: ...
+    def key_scale(self) -> Any: ...
     @property
-    def value_scale(self) -> float: ...
+    def value_scale(self) -> Any: ...
+
+@final
+class Dequantize:
+    def __new__(cls, key_scale: _Scale = 1.0, value_scale: _Scale = 1.0) -> Dequantize: ...
+    # A float, or lists of them.
+    @property
+    def key_scale(self) -> Any: ...
+    @property
+    def value_scale(self) -> Any: ...
 
 def convert(
     source: Cache,
@@ -88,9 +101,12 @@ def convert(
     *,
     slots: _Ids | None = None,
     num_tokens: int | None = None,
+    null_block: int | None = None,
     heads: range | None = None,
     destination_head: int | None = None,
-    cast: Literal["round"] | Quantize | None = None,
+    cast: Literal["round"] | Quantize | Dequantize | None = None,
+    rotary: Literal["to-interleaved", "to-halves"] | None = None,
+    rotary_dim: int | None = None,
     backend: str | None = None,
     threads: _Threads = 1,
 ) -> None: ...

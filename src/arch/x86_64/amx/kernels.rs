@@ -70,7 +70,7 @@ shuffles! {
 /// It must be able to run, and `rows` must be valid.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 unsafe fn copy(rows: &Rows, mut traffic: &mut Traffic) {
-    let Rows { mut from, mut to, mut count, bytes, .. } = *rows;
+    let Rows { mut from, mut to, mut count, bytes } = *rows;
     // SAFETY: tiles are set up for this many rows, and each patch lies within the rows.
     unsafe {
         while count >= ROWS && bytes.is_multiple_of(ROW_BYTES) {
@@ -80,6 +80,6 @@ unsafe fn copy(rows: &Rows, mut traffic: &mut Traffic) {
             }
             (from, to, count) = (from.skip(ROWS), to.skip(ROWS), count - ROWS);
         }
-        (avx512::KERNELS.copy)(&Rows { from, to, count, ..*rows }, traffic);
+        (avx512::KERNELS.copy)(&Rows { from, to, count, bytes }, traffic);
     }
 }

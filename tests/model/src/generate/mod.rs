@@ -3,11 +3,11 @@
 mod caches;
 mod requests;
 
-use kvpack::{Cast, DType, Layout, Shape, Stores};
+use kvpack::{Cast, DType, Layout, Rotary, Shape, Stores};
 
 use crate::cache::size;
 use crate::choices::Choices;
-use crate::{Cache, Case, Placement, Runner, Target, Values};
+use crate::{Cache, Case, FP8, Placement, Runner, Target, Values, WIDE};
 
 /// A kind of valid call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,7 @@ impl Family {
 /// Jobs are split only into pieces of a few hundred KiB.
 const LARGE_BYTES: usize = 1 << 20;
 const MOST_LAYERS: usize = 24;
+const SCALES: &[f32] = &[1.0, 0.5, 3.0, 0.0213, 417.3, 1e-30, 1e30];
 
 impl Case {
     /// The valid call of `family` that `bytes` stand for.
@@ -61,11 +62,17 @@ pub(crate) fn draw_any(choices: &mut Choices) -> Case {
 }
 
 fn draw(choices: &mut Choices, family: Family) -> Case {
-    let case = match family {
+    let mut case = match family {
         Family::Blocks | Family::Slots => out_of_place(choices, family),
         Family::InPlace => in_place(choices),
         Family::Regrouped => regrouped(choices),
     };
+    let shape = case.source.shape;
+    if let Some(cast) = case.cast.filter(|_| choices.one_in(2)) {
+        case.head_casts = (0..shape.heads).map(|_| rescaled(choices, cast)).collect();
+    }
+    case.rotary = (shape.key_dim > 1 && choices.one_in(5)).then(|| rotary(choices, shape));
+    requests::leave_gaps(choices, &mut case);
     let seed = choices.within(0..=255) as u8;
     let pieces = choices.within(0..=5);
     Case {
@@ -140,16 +147,32 @@ fn regrouped(choices: &mut Choices) -> Case {
 }
 
 fn dtypes(choices: &mut Choices, same_size: bool) -> ([DType; 2], Option<Cast>) {
-    const WIDE: &[DType] = &[DType::Bf16, DType::F16, DType::F32];
-    const SCALES: &[f32] = &[1.0, 0.5, 3.0, 0.0213, 417.3, 1e-30, 1e30];
-    match choices.within(0..=5) {
-        0 | 1 => ([choices.pick(&WIDE[..2]); 2], None),
-        2 | 3 => ([choices.pick(DType::ALL); 2], None),
-        _ if same_size => ([(); 2].map(|()| choices.pick(&WIDE[..2])), Some(Cast::Round)),
-        4 => ([(); 2].map(|()| choices.pick(WIDE)), Some(Cast::Round)),
-        _ => (
-            [choices.pick(WIDE), choices.pick(&[DType::F8E4M3, DType::F8E5M2])],
-            Some(Cast::Quantize { key_scale: choices.pick(SCALES), value_scale: choices.pick(SCALES) }),
-        ),
+    let (key_scale, value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
+    match choices.within(0..=8) {
+        0..=2 => ([choices.pick(&WIDE[..2]); 2], None),
+        3 | 4 => ([choices.pick(DType::ALL); 2], None),
+        5 | 6 if same_size => ([(); 2].map(|()| choices.pick(&WIDE[..2])), Some(Cast::Round)),
+        _ if same_size => ([(); 2].map(|()| choices.pick(&FP8)), Some(Cast::Round)),
+        5 => ([(); 2].map(|()| choices.pick(&WIDE)), Some(Cast::Round)),
+        6 => ([choices.pick(&FP8), choices.pick(&[&WIDE[..], &FP8].concat())], Some(Cast::Round)),
+        7 => ([choices.pick(&WIDE), choices.pick(&FP8)], Some(Cast::Quantize { key_scale, value_scale })),
+        _ => ([choices.pick(&FP8), choices.pick(&WIDE)], Some(Cast::Dequantize { key_scale, value_scale })),
     }
+}
+
+/// The same cast with other scales.
+fn rescaled(choices: &mut Choices, mut cast: Cast) -> Cast {
+    if let Cast::Quantize { key_scale, value_scale } | Cast::Dequantize { key_scale, value_scale } = &mut cast
+    {
+        (*key_scale, *value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
+    }
+    cast
+}
+
+fn rotary(choices: &mut Choices, shape: Shape) -> (Rotary, Option<usize>) {
+    let pairs = shape.key_dim / 2;
+    let any = choices.within(1..=pairs);
+    let channels = 2 * choices.pick(&[pairs, pairs, pairs.div_ceil(2), any]);
+    let is_implied = channels == shape.key_dim && shape.value_dim > 0 && choices.one_in(2);
+    (choices.pick(Rotary::ALL), (!is_implied).then_some(channels))
 }

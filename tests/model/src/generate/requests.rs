@@ -2,8 +2,8 @@
 
 use kvpack::Shape;
 
-use crate::Target;
 use crate::choices::Choices;
+use crate::{Case, Target};
 
 /// The blocks of an in-place call, some of them twice.
 pub(super) fn listed(choices: &mut Choices, shape: Shape) -> (Target, Option<usize>) {
@@ -38,6 +38,36 @@ pub(super) fn mapped(choices: &mut Choices, from: Shape, to: Shape) -> (Target, 
         targets.push(targets[repeated]);
     }
     (Target::Mapped(sources, targets), tokens)
+}
+
+/// Makes some entries null, as a sliding window does, and pads the lists.
+pub(super) fn leave_gaps(choices: &mut Choices, case: &mut Case) {
+    let mut lists = match &mut case.target {
+        Target::Blocks(ids) => vec![ids],
+        // Null blocks could give one destination two sources.
+        Target::Mapped(_, to) if (0..to.len()).any(|at| to[..at].contains(&to[at])) => return,
+        Target::Mapped(from, to) => vec![from, to],
+        Target::Slots(_) => return,
+    };
+    if choices.one_in(4) {
+        let id = choices.pick(&[0, 1, usize::MAX]);
+        let blocks = [case.source.shape.blocks, case.destination.shape.blocks];
+        let has_repeats =
+            lists.len() == 1 && (0..lists[0].len()).any(|at| lists[0][..at].contains(&lists[0][at]));
+        case.null_block = Some(id).filter(|_| !has_repeats);
+        // An unpaged cache has no null block.
+        for (ids, _) in lists.iter_mut().zip(blocks).filter(|&(_, blocks)| blocks > 1 && !has_repeats) {
+            let (behind, scattered) = (choices.within(0..=ids.len()) / 2, choices.one_in(2));
+            (0..ids.len())
+                .filter(|&at| at < behind || (scattered && choices.one_in(3)))
+                .for_each(|at| ids[at] = id);
+        }
+    }
+    if case.tokens.is_some() && choices.one_in(4) {
+        for ids in lists {
+            ids.extend((0..choices.within(0..=3)).map(|_| choices.pick(&[-1isize, -1, isize::MIN]) as usize));
+        }
+    }
 }
 
 /// Runs of consecutive slots, which may cross blocks and overwrite each other, among skipped tokens.

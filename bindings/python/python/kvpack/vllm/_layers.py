@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 import kvpack
-from kvpack._native import _PACKED_LAYOUTS
 
 from . import _internals
 from ._internals import logger, vllm
 
 CPU_BACKEND = "CPU_ATTN"
-LAYOUTS = _PACKED_LAYOUTS
+# Those that CPU attention reads.
+LAYOUTS = ("vec", "amx", "amx-fp8", "bfmmla")
 _FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 # A second head shows whether tiles are still where they were.

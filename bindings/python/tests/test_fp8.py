@@ -1,0 +1,118 @@
+"""fp8 in both directions, against ml_dtypes' casts."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from formula import packed, random_bits, same_bytes
+
+import kvpack
+from kvpack import Cache, Dequantize, Quantize
+
+FP8 = [getattr(ml_dtypes, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")]
+WIDE = [ml_dtypes.bfloat16, np.float16, np.float32]
+# Keys and values each hold every code.
+CODES = np.tile(np.arange(256, dtype=np.uint8).reshape(1, 1, 2, 128), 2)
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(params=[backend.name for backend in kvpack.backends()])
+def backend(request):
+    state = kvpack.enable_backend(request.param)
+    if not state.available:
+        pytest.skip(f"{state.name}: {state.reason}")
+    return state.name
+
+
+def fused(layers, layout="plain"):
+    return Cache.fused(layers, order="head-major", layout=layout)
+
+
+def cast(source, dtype, how, **options):
+    result = np.zeros(source.shape, dtype)
+    kvpack.convert(fused(source), fused(result), range(len(source)), cast=how, **options)
+    return result
+
+
+def saturated(values, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return values.clip(-largest, largest).astype(dtype)
+
+
+def same_but_for_nan_bits(found, expected):
+    is_nan = np.isnan(expected)
+    return (np.isnan(found) == is_nan).all() and same_bytes(found[~is_nan], expected[~is_nan])
+
+
+@pytest.mark.parametrize("source", FP8)
+def test_rounding_every_code(backend, source):
+    exact = CODES.view(source).astype(np.float32)
+    for dtype in [*WIDE, *(other for other in FP8 if other is not source)]:
+        expected = exact.astype(dtype) if dtype in WIDE else saturated(exact, dtype)
+        assert same_but_for_nan_bits(cast(CODES.view(source), dtype, "round", backend=backend), expected)
+
+
+@pytest.mark.parametrize("source", FP8)
+@pytest.mark.parametrize("scales", [(0.02, 0.3), (3e-6, 417.3), (2e-38, 8e37)])
+def test_dequantizing_every_code(backend, source, scales):
+    product = CODES.view(source).astype(np.float32) * np.repeat(np.float32(scales), 128)
+    for dtype in WIDE:
+        found = cast(CODES.view(source), dtype, Dequantize(*scales), backend=backend)
+        assert same_but_for_nan_bits(found, product.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_quantizing_every_bf16(backend, dtype):
+    source = np.tile(np.arange(2**16, dtype=np.uint16).reshape(1, 1, -1, 128), 2).view(ml_dtypes.bfloat16)
+    scaled = source.astype(np.float32) * np.repeat(1 / np.float32([1, 0.3]), 128)
+    expected = saturated(np.where(np.isnan(scaled), np.inf, scaled), dtype)
+    assert same_bytes(cast(source, dtype, Quantize(1, 0.3), backend=backend), expected)
+
+
+SCALES = np.float32([[0.02, 0.3, 5], [7, 0.011, 1.3]])
+
+
+@pytest.mark.parametrize("keys", [0.5, SCALES[0], SCALES, SCALES[:, :1], SCALES.tolist()], ids=np.shape)
+@pytest.mark.parametrize("values", [np.float64([[2]]), SCALES[1], SCALES[::-1, 1:2]], ids=np.shape)
+def test_scales_follow_the_layers_and_the_sources_heads(keys, values):
+    both = np.stack([np.broadcast_to(np.float32(scale), (2, 3)) for scale in (keys, values)], axis=-1)
+    scales = np.repeat(both, 32, axis=-1)[:, None, :, None]
+    wide = np.random.default_rng(0).normal(size=(2, 1, 3, 16, 64)).astype(np.float32)
+    expected = saturated(wide * (1 / scales), FP8[2])
+
+    narrow = np.zeros(wide.shape, FP8[2])
+    kvpack.convert(fused(list(wide)), fused(list(narrow), "vec"), [0], cast=Quantize(keys, values))
+    assert same_bytes(narrow, packed(expected, "vec"))
+
+    last_two = np.zeros((2, 1, 2, 16, 64), np.float32)
+    back = Dequantize(keys, values)
+    kvpack.convert(fused(list(narrow), "vec"), fused(list(last_two)), [0], heads=range(1, 3), cast=back)
+    assert same_bytes(last_two, (expected.astype(np.float32) * scales)[:, :, 1:].copy())
+
+
+def test_a_cast_keeps_a_copy_of_its_scales():
+    scales = np.float32([0.5, 2])
+    quantize = Quantize(scales, 4)
+    scales[0] = 9
+    assert (quantize.key_scale, quantize.value_scale) == ([0.5, 2], 4)
+    assert repr(Dequantize([[1], [2]])) == "Dequantize(key_scale=[[1.0], [2.0]], value_scale=1.0)"
+
+
+@pytest.mark.parametrize(
+    ("scale", "exception", "cause"),
+    [
+        (np.ones(2), ValueError, r"value_scale has shape \[2\], but the source has 2 layer\(s\) of 3 head"),
+        (np.ones((3, 2)), ValueError, r"shape \[3, 2\]"),
+        (np.ones((1, 3)), ValueError, r"shape \[1, 3\]"),
+        (np.ones((2, 3, 1)), ValueError, r"shape \[2, 3, 1\]"),
+        ([], ValueError, r"shape \[0\]"),
+        ([[1, 2, 3], [1]], ValueError, "ragged"),
+        ([[1, 2, 3], [1, 0, 3]], ValueError, "layer 1: the value scale is 0"),
+        ("1", TypeError, "str"),
+    ],
+)
+def test_bad_scales(scale, exception, cause):
+    source, destination = random_bits((2, 1, 3, 16, 64), FP8[0]), np.zeros((2, 1, 3, 16, 64), np.float16)
+    with pytest.raises(exception, match=cause):
+        kvpack.convert(fused(list(source)), fused(list(destination)), [0], cast=Dequantize(1, scale))
+    assert not destination.any()
