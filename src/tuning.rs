@@ -76,9 +76,9 @@ pub const FETCH_FROM_TOKENS: usize = 8;
 /// A task with more runs than this leaves the rest to the hardware prefetcher.
 pub const FETCH_RUNS: usize = 16;
 /// A run is fetched as this many strands side by side. The hardware follows each as a stream of its own, and so has
-/// more lines in flight than prefetch instructions alone can: a fifth faster than one strand on Zen 3. An odd count
-/// keeps the strands out of each other's cache sets.
-pub const FETCH_STRANDS: usize = 3;
+/// more lines in flight than prefetch instructions alone can: in place on Ice Lake, five are two fifths faster than one
+/// and 8% faster than three. An odd count keeps the strands out of each other's cache sets.
+pub const FETCH_STRANDS: usize = 5;
 /// How often an AMD CPU is asked for each line. They seem to drop prefetches while memory is busy: three times is a
 /// tenth faster than once on Zen 3, and a third or more on Zen 4. It costs hot data a tenth, and gains Intel's nothing.
 #[cfg(target_arch = "x86_64")]

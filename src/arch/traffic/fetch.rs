@@ -6,9 +6,6 @@ use crate::arch::LINE;
 use crate::arch::hint::{opaque, opaque_address};
 use crate::tuning::{FETCH_RUNS, FETCH_STRANDS};
 
-/// Each turn asks for every strand this often, a step further on each time.
-const STEPS_IN_A_TURN: usize = 2;
-
 #[derive(Debug)]
 pub struct Fetch {
     strands: Strands,
@@ -33,12 +30,11 @@ pub(super) struct Strands {
 }
 
 impl Strands {
+    /// Asks for every strand, and steps on.
     #[inline(always)]
     pub fn turn(&mut self, mut ask: impl FnMut(*const u8)) {
-        for _ in 0..STEPS_IN_A_TURN {
-            (0..FETCH_STRANDS).for_each(|strand| ask(self.at.wrapping_add(strand * self.spacing)));
-            self.at = opaque_address(self.at.wrapping_add(self.step));
-        }
+        (0..FETCH_STRANDS).for_each(|strand| ask(self.at.wrapping_add(strand * self.spacing)));
+        self.at = opaque_address(self.at.wrapping_add(self.step));
     }
 }
 
@@ -71,7 +67,7 @@ impl Fetch {
         let wanted @ [_, ..] = &mut self.queue[..self.waiting] else { return };
         wanted.reverse();
         let bytes: usize = wanted.iter().map(|(runs, _)| runs.len * runs.count).sum();
-        let steps = STEPS_IN_A_TURN * if beats == 0 { bytes.div_ceil(LINE * 3 / 2).max(1) } else { beats };
+        let steps = if beats == 0 { bytes.div_ceil(LINE * 9 / 10).max(1) } else { beats };
         // Every line is asked for, and as nearly `tries` times as whole turns, up to `most_turns`, allow.
         let pace = bytes
             .div_ceil(LINE * steps)
@@ -97,7 +93,7 @@ impl Fetch {
     #[inline(always)]
     pub(super) fn take(&mut self, beats: usize) -> Option<Strands> {
         let strands = self.strands;
-        let distance = beats.saturating_mul(strands.pace * STEPS_IN_A_TURN * strands.step);
+        let distance = beats.saturating_mul(strands.pace * strands.step);
         if distance > 0 {
             // A step is rounded up, so the last of a run goes a little too far.
             if distance > self.cursor.end.addr() - strands.at.addr() + self.cursor.len() / 16 {
@@ -158,8 +154,8 @@ mod tests {
     fn beats_that_are_taken_ask_for_the_same_lines_but_never_cross_to_another_run() {
         let [mut taken, mut beaten] = [(); 2].map(|()| {
             let mut fetch = Fetch::new(1);
-            fetch.want(runs(0, 30, 1, 0));
-            fetch.want(runs(100, 30, 1, 0));
+            fetch.want(runs(0, 25, 1, 0));
+            fetch.want(runs(100, 25, 1, 0));
             fetch.start(10, 3);
             fetch
         });
@@ -176,11 +172,14 @@ mod tests {
     fn asks_for_each_line_in_strands_as_often_as_it_tries() {
         for tries in [1, 2] {
             let mut fetch = Fetch::new(tries);
-            fetch.want(runs(100, 6, 1, 0));
-            fetch.want(runs(200, 2, 3, 10));
-            fetch.start(2, 3);
-            let steps = [[100, 102, 104], [101, 103, 105], [200, 210, 220], [201, 211, 221]];
-            assert_eq!(lines(&mut fetch, 99), steps.map(|step| step.repeat(tries)).concat());
+            fetch.want(runs(100, 10, 1, 0));
+            fetch.want(runs(200, 2, 5, 10));
+            fetch.start(4, 3);
+            let steps = [(100, 2), (101, 2), (200, 10), (201, 10)];
+            let strands = |(first, apart): (usize, usize)| {
+                [0, 1, 2, 3, 4].map(|strand| first + strand * apart).repeat(tries)
+            };
+            assert_eq!(lines(&mut fetch, 99), steps.map(strands).concat());
         }
     }
 
@@ -188,13 +187,13 @@ mod tests {
     fn misses_no_line_at_any_pace_and_ends_with_the_beats() {
         for (beats, tries) in (1..200).flat_map(|beats| [1, 2, 3].map(|tries| (beats, tries))) {
             let mut fetch = Fetch::new(tries);
-            fetch.want(runs(0, 513, 1, 0));
+            fetch.want(runs(0, 515, 1, 0));
             fetch.start(beats, 3);
             let mut asked = lines(&mut fetch, beats * 3 / 4);
-            assert!(!asked.contains(&512), "it ran ahead over {beats} beats");
+            assert!(!asked.contains(&514), "it ran ahead over {beats} beats");
             asked.extend(lines(&mut fetch, beats - beats * 3 / 4));
             assert!(
-                (0..513).all(|line| asked.contains(&line)) && lines(&mut fetch, 1).is_empty(),
+                (0..515).all(|line| asked.contains(&line)) && lines(&mut fetch, 1).is_empty(),
                 "{beats} beats"
             );
         }
@@ -203,9 +202,9 @@ mod tests {
     #[test]
     fn stopping_drops_what_is_left() {
         let mut fetch = Fetch::new(1);
-        fetch.want(runs(0, 30, 1, 0));
+        fetch.want(runs(0, 25, 1, 0));
         fetch.start(5, 3);
-        assert_eq!(lines(&mut fetch, 1), [0, 10, 20, 1, 11, 21]);
+        assert_eq!(lines(&mut fetch, 1), [0, 5, 10, 15, 20]);
         fetch.stop();
         assert_eq!(lines(&mut fetch, 99), []);
     }
