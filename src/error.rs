@@ -204,6 +204,14 @@ pub enum Error {
     #[non_exhaustive]
     AmbiguousTokens { tokens: usize, repeated: usize, block: usize },
 
+    /// One null block was given for both caches, and it is all that one of them lists.
+    #[error(
+        "the {side} lists only block {}, which is the null block, so nothing would move: say which cache has a null block",
+        block.cast_signed()
+    )]
+    #[non_exhaustive]
+    AmbiguousNullBlock { side: &'static str, block: usize },
+
     /// A slot is past the end of the cache.
     #[error("slot {slot} of token {token} is out of range: the destination has {slots} slots")]
     #[non_exhaustive]

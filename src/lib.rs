@@ -43,6 +43,8 @@ mod error;
 pub use error::{Error, Result};
 pub use format::{DType, Element, Format, Layout, Order, Rotary, Shape, Strides};
 pub use half;
+#[doc(hidden)]
+pub use job::outline;
 pub use job::{Buffer, BufferMut, Job, Piece, Request};
 pub use plan::{Cast, Plan, PlanBuilder, heads_of_rank};
 pub use select::{Backend, Selection};

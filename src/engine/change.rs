@@ -14,7 +14,7 @@ pub struct Change {
 }
 
 impl Change {
-    pub(super) fn scale(&self, half: Half, head: usize) -> f32 {
+    pub fn scale(&self, half: Half, head: usize) -> f32 {
         of_head(&self.scales, head).map_or(1.0, |scales| scales[half])
     }
 

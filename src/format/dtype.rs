@@ -36,7 +36,7 @@ pub enum DType {
 
 /// An 8-bit float. Without its sign bit, its codes count upwards from zero.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Fp8 {
+pub struct Fp8 {
     pub mantissa_bits: i32,
     /// Of the smallest normal value.
     pub least_exponent: i32,

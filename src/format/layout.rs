@@ -51,7 +51,7 @@ impl Layout {
     }
 
     /// The panel width, if it is not all the columns, and the group.
-    fn panels(self, half: Half, dtype: DType) -> (Option<usize>, usize) {
+    pub(crate) fn panels(self, half: Half, dtype: DType) -> (Option<usize>, usize) {
         let panels = [self.row().keys, self.row().values][half];
         (panels.width, panels.group.rows(dtype.size()))
     }

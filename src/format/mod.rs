@@ -8,8 +8,7 @@ mod shape;
 mod span;
 mod vllm;
 
-pub(crate) use dtype::Fp8;
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Fp8};
 pub use layout::Layout;
 pub(crate) use region::Region;
 pub use rotary::Rotary;

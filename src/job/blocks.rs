@@ -39,6 +39,12 @@ impl<'a> List<'a> {
         }
     }
 
+    /// The slot of a listed token, unless it is in a null block.
+    pub fn slot(&self, token: usize) -> Option<usize> {
+        let id = self.ids[token / self.block_size];
+        (Some(id) != self.null).then(|| id * self.block_size + token % self.block_size)
+    }
+
     /// Whether any of these tokens is in a null block.
     pub fn lacks_any(&self, tokens: Range<usize>) -> bool {
         self.null.is_some_and(|null| self.holding(tokens).contains(&null))

@@ -6,6 +6,7 @@ mod buffer;
 mod claims;
 mod layer;
 mod occupied;
+pub mod outline;
 mod piece;
 mod repeats;
 mod request;

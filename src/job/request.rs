@@ -16,7 +16,8 @@ use crate::{Error, Result};
 pub struct Request<'a> {
     target: Target<'a>,
     tokens: Option<usize>,
-    null_block: Option<usize>,
+    /// The source's and the destination's.
+    null_blocks: [Option<usize>; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +69,7 @@ impl<'a> Request<'a> {
     /// An entry equal to `id` keeps its place in the count of tokens, and is neither read nor written.
     ///
     /// A destination block whose live tokens all come from null blocks is left alone. Where only some do, they become
-    /// zero. An unpaged cache has no null block, if the other is paged and has its own list.
+    /// zero.
     ///
     /// ```
     /// # use kvpack::*;
@@ -77,11 +78,17 @@ impl<'a> Request<'a> {
     /// ```
     #[must_use]
     pub fn with_null_block(self, id: usize) -> Self {
-        Self { null_block: Some(id), ..self }
+        self.with_null_blocks(Some(id), Some(id))
+    }
+
+    /// The same for each cache by itself. An unpaged cache or a staging buffer has none, and uses its block 0.
+    #[must_use]
+    pub fn with_null_blocks(self, source: Option<usize>, destination: Option<usize>) -> Self {
+        Self { null_blocks: [source, destination], ..self }
     }
 
     fn of(target: Target<'a>) -> Self {
-        Self { target, tokens: None, null_block: None }
+        Self { target, tokens: None, null_blocks: [None; 2] }
     }
 
     pub(super) fn check(&self, plan: &Plan, in_place: bool) -> Result<Checked<'a>> {
@@ -90,7 +97,9 @@ impl<'a> Request<'a> {
         let (from, to) = match (self.target, self.tokens) {
             (Target::Slots(_), _) if in_place => return moves(),
             (Target::Slots(_), Some(tokens)) => return Err(Error::TokensWithSlots { tokens }),
-            (Target::Slots(_), _) if self.null_block.is_some() => return Err(Error::NullBlockWithSlots {}),
+            (Target::Slots(_), _) if self.null_blocks != [None; 2] => {
+                return Err(Error::NullBlockWithSlots {});
+            }
             (Target::Slots(slots), None) => return check_slots(slots, &source, &destination),
             (Target::Same(_), _) if !in_place && source.block_size != destination.block_size => {
                 return Err(Error::UnmappedBlocks { from: source.block_size, to: destination.block_size });
@@ -98,21 +107,27 @@ impl<'a> Request<'a> {
             (Target::Same(ids), _) => (ids, ids),
             (Target::Mapped { from, to }, _) => (from, to),
         };
-        let list = |ids, side, shape: Shape, other: Shape| {
-            // The only id of an unpaged cache is the commonest null block.
-            let is_unpaged =
-                matches!(self.target, Target::Mapped { .. }) && shape.blocks == 1 && other.blocks > 1;
-            List::new(ids, side, &shape, self.tokens, self.null_block.filter(|_| !is_unpaged))
-        };
+        let [source_null, null] = self.null_blocks;
         let (from, to) = if !in_place {
-            (list(from, "source", source, destination)?, list(to, "destination", destination, source)?)
-        } else if from == to {
+            let from = List::new(from, "source", &source, self.tokens, source_null)?;
+            (from, List::new(to, "destination", &destination, self.tokens, null)?)
+        } else if (from, source_null) == (to, null) {
             let larger =
                 if source.block_size == plan.route.larger_block_size() { source } else { destination };
-            list(to, "cache", larger, larger).map(|list| (list, list))?
+            List::new(to, "cache", &larger, self.tokens, null).map(|list| (list, list))?
         } else {
             return moves();
         };
+        // The one block of a whole sequence is 0, and so is the commonest null block.
+        for (side, one, other) in [("source", from, to), ("destination", to, from)] {
+            if let [block] = *one.ids
+                && self.null_blocks == [Some(block); 2]
+                && one.block_size != other.block_size
+                && other.ids.iter().any(|&id| id != block)
+            {
+                return Err(Error::AmbiguousNullBlock { side, block });
+            }
+        }
         Blocks::new(from, to, self.tokens).map(Checked::Blocks)
     }
 }

@@ -118,8 +118,8 @@ impl PlanBuilder {
 
 fn rotating(stated: Option<usize>, shape: &Shape) -> Result<usize> {
     let (channels, key_dim) = (stated.unwrap_or(shape.key_dim), shape.key_dim);
-    let rule = if stated.is_none() && shape.is_latent() {
-        "only a part of a latent row rotates, so describe that part alone and state its size"
+    let rule = if shape.is_latent() && stated != Some(key_dim) {
+        "only the end of a latent row rotates, so describe that part alone and state its size"
     } else if channels == 0 || !channels.is_multiple_of(2) {
         "they turn in pairs, so their number must be even and at least 2"
     } else if channels > key_dim {

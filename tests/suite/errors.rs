@@ -156,7 +156,7 @@ fn plans() -> Vec<Row> {
         (rotary(SHAPE, Some(18)), "InvalidRotary", "too few"),
         (rotary(Shape { key_dim: 15, ..SHAPE }, None), "InvalidRotary", "even"),
         (rotary(Shape { key_dim: 1026, ..SHAPE }, None), "InvalidRotary", "at most 1024"),
-        (rotary(Shape::latent(4, 16, 576), None), "InvalidRotary", "latent"),
+        (rotary(Shape::latent(4, 16, 576), Some(64)), "InvalidRotary", "latent"),
         (cast(Bf16, Bits16, Some(Cast::Round)), "InvalidCast", "raw bits"),
         (cast(Bf16, F8E4M3, scales(0.0, 1.0)), "InvalidScale", "key scale is 0"),
         (cast(Bf16, F8E4M3, scales(1.0, -2.0)), "InvalidScale", "value scale is -2"),
@@ -225,7 +225,7 @@ fn requests() -> Vec<Row> {
         (in_place(&[0, 1, usize::MAX], Some(33)), "BlockOutOfRange", "the cache has live tokens there"),
         (mapped(&[0, usize::MAX], &[0, 1], Some(17)), "BlockOutOfRange", "the source has live tokens"),
         (
-            refusal(|case| (case.target, case.null_block) = (Target::Slots(vec![0]), Some(0))),
+            refusal(|case| (case.target, case.null_blocks) = (Target::Slots(vec![0]), [Some(0); 2])),
             "NullBlockWithSlots",
             "negative",
         ),
@@ -243,6 +243,14 @@ fn requests() -> Vec<Row> {
             refusal(|case| (case.target, case.source.shape.block_size) = (Target::Blocks(vec![2]), 8)),
             "UnmappedBlocks",
             "differ (8 and 16)",
+        ),
+        (
+            refusal(|case| {
+                (case.source.shape.block_size, case.null_blocks) = (32, [Some(0); 2]);
+                case.target = Target::Mapped(vec![0], vec![0, 3]);
+            }),
+            "AmbiguousNullBlock",
+            "the source lists only block 0",
         ),
         (slots(vec![0; 65], None), "TooManyTokens", "65 tokens"),
         (slots(vec![0, -1, 64], None), "SlotOutOfRange", "slot 64 of token 2"),

@@ -124,18 +124,16 @@ fn null_blocks_leave_gaps() {
         |blocks, size| Format::fused(DType::Bits8, Shape::latent(blocks, size, 1), Order::HeadMajor).unwrap();
     let moved = |from, source: &[u8], request: Request| {
         let mut cache = [9u8; 8];
-        Plan::builder(from, format(4, 2))
-            .build()
-            .unwrap()
-            .run(source, &mut cache, request.with_null_block(0))
-            .unwrap();
+        Plan::builder(from, format(4, 2)).build().unwrap().run(source, &mut cache, request).unwrap();
         cache
     };
     // Block 1 has only null sources, block 2 has one, and the padding is skipped.
-    let window = Request::mapped(&[0, 0, 0, 2, 1, usize::MAX], &[1, 2, 3, usize::MAX]).with_tokens(5);
+    let window = Request::mapped(&[0, 0, 0, 2, 1, usize::MAX], &[1, 2, 3, usize::MAX])
+        .with_tokens(5)
+        .with_null_block(0);
     assert_eq!(moved(format(3, 1), &[1, 2, 3], window), [9, 9, 9, 9, 0, 3, 2, 0]);
-    // The one block of an unpaged source is not null.
-    assert_eq!(moved(format(1, 4), &[1, 2, 3, 4], Request::mapped(&[0], &[0, 3])), [9, 9, 9, 9, 9, 9, 3, 4]);
+    let unpaged = Request::mapped(&[0], &[0, 3]).with_null_blocks(None, Some(0));
+    assert_eq!(moved(format(1, 4), &[1, 2, 3, 4], unpaged), [9, 9, 9, 9, 9, 9, 3, 4]);
 }
 
 /// Token-major f16 in blocks of 16, heads 4 to 7, 130 tokens, into bf16 `amx` in blocks of 64.

@@ -112,7 +112,7 @@ fn pieces(backend: Backend) {
 fn jobs_of_unlike_layers(backend: Backend) {
     let layer = |bytes: &[u8]| {
         let target = Target::Mapped(vec![0], vec![0]);
-        let case = Case { target, tokens: None, null_block: None, ..Case::any_valid(&bytes[1..]) };
+        let case = Case { target, tokens: None, null_blocks: [None; 2], ..Case::any_valid(&bytes[1..]) };
         let fills_one_block =
             case.in_place || case.source.shape.block_size <= case.destination.shape.block_size;
         let backends = [backend, backend, backend, Backend::Portable, Backend::Scalar];

@@ -122,6 +122,17 @@ typedef enum kvpack_cast {
     KVPACK_CAST_DEQUANTIZE = 503,
 } kvpack_cast;
 
+// A reordering of each key's rotary channels. Of n, pair i is at i and n / 2 + i in halves, and at 2 * i and
+// 2 * i + 1 when interleaved.
+typedef enum kvpack_rotary {
+    // Leave them as they are.
+    KVPACK_ROTARY_NONE = 0,
+    // From halves to interleaved pairs.
+    KVPACK_ROTARY_TO_INTERLEAVED = 801,
+    // From interleaved pairs to halves.
+    KVPACK_ROTARY_TO_HALVES = 802,
+} kvpack_rotary;
+
 // Whether out-of-place writes go through the CPU's caches. The bytes are the same either way.
 typedef enum kvpack_stores {
     // Stream the jobs that are too large to stay in cache.
@@ -211,9 +222,11 @@ typedef struct kvpack_request {
     // If not NULL, how many tokens are live: every later slot of the destination blocks becomes zero.
     // Past the last of them, negative block ids are padding, and are skipped.
     const size_t *tokens;
-    // If not NULL, a block id that keeps its place in the count of tokens, and is neither read nor written.
-    // Since ABI 1.2.
+    // If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
+    // written. Since ABI 1.2.
     const int64_t *null_block;
+    // The same for `source_blocks`. Since ABI 1.2.
+    const int64_t *source_null_block;
 } kvpack_request;
 
 // The memory of one layer's cache, which is written. It needs only the alignment of its elements.

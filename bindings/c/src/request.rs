@@ -38,16 +38,18 @@ pub struct kvpack_request {
     /// If not NULL, how many tokens are live: every later slot of the destination blocks becomes zero.
     /// Past the last of them, negative block ids are padding, and are skipped.
     pub tokens: *const usize,
-    /// If not NULL, a block id that keeps its place in the count of tokens, and is neither read nor written.
-    /// Since ABI 1.2.
+    /// If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
+    /// written. Since ABI 1.2.
     pub null_block: *const i64,
+    /// The same for `source_blocks`. Since ABI 1.2.
+    pub source_null_block: *const i64,
 }
 
 /// A copy of C's request, so that its ids cannot change after they have been checked.
 pub(crate) struct OwnedRequest {
     ids: Ids,
     tokens: Option<usize>,
-    null_block: Option<usize>,
+    null_blocks: [Option<usize>; 2],
 }
 
 enum Ids {
@@ -62,7 +64,7 @@ impl OwnedRequest {
     /// `request`, and each pointer in it, must be null or point to what the header says.
     pub unsafe fn read(request: *const kvpack_request) -> Result<Self> {
         // SAFETY: the caller passes on C's pointer, and C promises the same of the pointers inside.
-        let (kind, ids, sources, tokens, null_block) = unsafe {
+        let (kind, ids, sources, tokens, null, source_null) = unsafe {
             let request = growable(request, &[std::mem::offset_of!(kvpack_request, null_block)], "request")?;
             (
                 request.kind,
@@ -70,18 +72,28 @@ impl OwnedRequest {
                 list(request.source_blocks, request.source_block_count, "request->source_blocks")?,
                 optional(request.tokens, "request->tokens")?.copied(),
                 optional(request.null_block, "request->null_block")?.copied(),
+                optional(request.source_null_block, "request->source_null_block")?.copied(),
             )
         };
         let kinds = [KVPACK_REQUEST_BLOCKS, KVPACK_REQUEST_MAPPED, KVPACK_REQUEST_SLOTS];
         let kind = constant(kind, &kinds.map(|kind| (kind as u32, kind)), "request->kind", "KVPACK_REQUEST")?;
-        let has_stray_sources = kind != KVPACK_REQUEST_MAPPED && !sources.is_empty();
-        refuse_if(has_stray_sources, "request->source_blocks applies only to KVPACK_REQUEST_MAPPED")?;
+        let has_stray_sources =
+            kind != KVPACK_REQUEST_MAPPED && (!sources.is_empty() || source_null.is_some());
+        refuse_if(
+            has_stray_sources,
+            "request->source_blocks applies only to KVPACK_REQUEST_MAPPED, as does its null block",
+        )?;
         let ids = match kind {
             KVPACK_REQUEST_BLOCKS => Ids::Blocks(copy(ids, block)?),
             KVPACK_REQUEST_MAPPED => Ids::Mapped(copy(sources, block)?, copy(ids, block)?),
             KVPACK_REQUEST_SLOTS => Ids::Slots(copy(ids, Ok)?),
         };
-        Ok(Self { ids, tokens, null_block: null_block.map(block).transpose()? })
+        let source_null = if kind == KVPACK_REQUEST_MAPPED { source_null } else { null };
+        Ok(Self {
+            ids,
+            tokens,
+            null_blocks: [source_null.map(block).transpose()?, null.map(block).transpose()?],
+        })
     }
 
     /// It borrows only heap memory, which stays where it is when `self` moves.
@@ -92,7 +104,7 @@ impl OwnedRequest {
             Ids::Slots(slots) => Request::slots(slots),
         };
         let request = self.tokens.map_or(request, |tokens| request.with_tokens(tokens));
-        self.null_block.map_or(request, |id| request.with_null_block(id))
+        request.with_null_blocks(self.null_blocks[0], self.null_blocks[1])
     }
 }
 

@@ -81,6 +81,7 @@ impl From<Error> for Failure {
             | Error::OverlappingBuffers { .. } => KVPACK_ERROR_BUFFER,
             Error::BlockOutOfRange { .. }
             | Error::AmbiguousTokens { .. }
+            | Error::AmbiguousNullBlock { .. }
             | Error::UnmappedBlocks { .. }
             | Error::DuplicateDestination { .. }
             | Error::BlockCountMismatch { .. }

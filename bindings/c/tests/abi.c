@@ -33,7 +33,7 @@ AT(strides, block, 2); AT(strides, head, 4); AT(strides, token, 6); SAME(sizeof(
 AT(buffer, bytes, 2); AT(buffer, values, 4); SAME(sizeof(kvpack_buffer), 32);
 AT(const_buffer, bytes, 2); AT(const_buffer, values, 4); SAME(sizeof(kvpack_const_buffer), 32);
 AT(options, key_scales, 12); AT(options, value_scales, 14); AT(options, scale_count, 16); AT(options, rotary, 18);
-AT(options, rotary_dim, 20); AT(request, null_block, 14);
+AT(options, rotary_dim, 20); AT(request, null_block, 14); AT(request, source_null_block, 16);
 AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
 
 int main(void) {

@@ -64,6 +64,12 @@ static void null_blocks_padding_and_a_shared_layer(void) {
     request.tokens = &(size_t){7};
     REFUSED(kvpack_run_in_place(plan, OUT(cache), &request), REQUEST, "block -1 is out of range");
     HOLDS(cache, uint8_t, 1, 2, 3, 4, 5, 7, 6, 8);
+
+    // Each list has a null block of its own.
+    uint8_t copy[8] = {0};
+    OK(kvpack_run(plan, IN(cache), OUT(copy), REQUEST(MAPPED, IDS(0, 1), SOURCES(1, 0), .null_block = &(int64_t){0})));
+    OK(kvpack_run(plan, IN(cache), OUT(copy), REQUEST(MAPPED, IDS(0), SOURCES(1), .source_null_block = &(int64_t){1})));
+    HOLDS(copy, uint8_t, 0, 0, 0, 0, 1, 3, 2, 4);
     kvpack_plan_free(plan);
 }
 

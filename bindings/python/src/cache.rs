@@ -79,6 +79,20 @@ impl Cache {
         Self::new(list(layers), Form::Latent, "head-major", "plain", dtype)
     }
 
+    /// The description of one of its layers.
+    fn _layer(&self, py: Python<'_>, index: usize) -> Result<Self> {
+        let only = |layers: &[Py<PyAny>]| match layers.get(index) {
+            Some(layer) => Result::Ok(vec![layer.clone_ref(py)]),
+            None => refuse!(Index, "there is no layer {index}"),
+        };
+        let form = match self.form {
+            Form::Fused { key_dim } => Form::Fused { key_dim },
+            Form::Split { ref values } => Form::Split { values: only(values)? },
+            Form::Latent => Form::Latent,
+        };
+        Ok(Self { layers: only(&self.layers)?, form, ..*self })
+    }
+
     fn __repr__(&self) -> String {
         let form = match self.form {
             Form::Fused { .. } => "fused",
@@ -132,10 +146,10 @@ impl Cache {
     }
 
     fn open_plain(&self, py: Python<'_>, index: usize, access: Access) -> Result<Layer> {
-        let mut keys = Tensor::new(self.layers[index].bind(py), access)?;
+        let mut keys = Tensor::anywhere(self.layers[index].bind(py), access)?;
         let format = match &self.form {
             Form::Split { values } => {
-                let mut values = Tensor::new(values[index].bind(py), access)?;
+                let mut values = Tensor::anywhere(values[index].bind(py), access)?;
                 pages::fold(self.layout, &mut keys, &mut values)?;
                 return Layer::split(keys, values, self.order, self.dtype);
             }
@@ -171,7 +185,10 @@ fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
             Vec::from_iter(axes.iter().map(|axis| axis.len))
         ),
         (_, [_, _, _, _, _]) => {
-            refuse!(Value, "the tensor has 5 axes, more than 4: see Cache.split for [2, blocks, ...]")
+            refuse!(
+                Value,
+                "the tensor has 5 axes, more than 4: see Cache.split for [2, blocks, ...], and for layout=\"rocm\" or \"aiter\""
+            )
         }
         (Some(Order::HeadMajor), &[block, head, token, channel]) => [block, head, token, channel],
         (Some(Order::HeadMajor), &[head, token, channel]) => [one, head, token, channel],
@@ -194,6 +211,10 @@ fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
 impl Layer {
     /// A plain layer of two tensors. `stated` is what they hold, if they are integers.
     pub fn split(keys: Tensor, values: Tensor, order: Order, stated: Option<DType>) -> Result<Self> {
+        if keys.device() != values.device() {
+            let [of_keys, of_values] = [&keys, &values].map(|tensor| tensor.device().unwrap_or("cpu"));
+            refuse!(Value, "the keys are on {of_keys} but the values are on {of_values}");
+        }
         let dtype = dtype::held_by(keys.element(), stated)?;
         let (shape, strides) = geometry(&keys, Some(order))?;
         let value_dtype = dtype::held_by(values.element(), stated)?;
@@ -236,8 +257,22 @@ impl Layer {
         Ok(self.format.with_layout(layout)?)
     }
 
+    /// Whether its tensors have an axis of blocks.
+    pub fn is_paged(&self) -> bool {
+        self.rank() > if self.format.shape().value_dim == 0 { 2 } else { 3 }
+    }
+
     pub fn rank(&self) -> usize {
         self.keys.axes().len()
+    }
+
+    pub fn device(&self) -> Option<&str> {
+        self.keys.device()
+    }
+
+    /// Those that hold the keys and the values, which may be the same.
+    pub fn tensors(&self) -> [&Tensor; 2] {
+        [&self.keys, self.values.as_ref().unwrap_or(&self.keys)]
     }
 
     /// The one or two buffers of the format.

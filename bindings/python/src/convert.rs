@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use kvpack::Request;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyRange, PyRangeMethods};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Layer};
 use crate::error::{Result, refuse, repr};
 use crate::job::{self, Step};
 use crate::plans::{Options, Recipe};
@@ -16,8 +17,12 @@ use crate::{cast, ids};
 
 /// Moves tokens from one `Cache` to another, in one pass. If both start at the same address, it is in place.
 ///
+/// Either may hold torch tensors on an accelerator. The call then follows what is queued on the current stream,
+/// and returns when the bytes are in place.
+///
 /// The tokens of `blocks` go to `destination_blocks`, by default the same ids, and slots past `num_tokens`
-/// become zero. Entries equal to `null_block` are neither read nor written. Or the source's token i goes to
+/// become zero. Entries equal to `null_block`, or to each list's in a pair, are neither read nor written.
+/// Or the source's token i goes to
 /// `slots[i]`, unless that is negative.
 /// The source's `heads` go to the heads from `destination_head` on. `cast` allows a change of dtype: "round",
 /// `Quantize` or `Dequantize`. `rotary`, "to-interleaved" or "to-halves", reorders each key's channels, or its
@@ -35,8 +40,8 @@ use crate::{cast, ids};
 #[allow(clippy::too_many_arguments, reason = "Python's keywords")]
 pub fn convert(
     py: Python<'_>,
-    source: &Cache,
-    destination: &Cache,
+    source: &Bound<'_, Cache>,
+    destination: &Bound<'_, Cache>,
     blocks: Option<&Bound<'_, PyAny>>,
     destination_blocks: Option<&Bound<'_, PyAny>>,
     slots: Option<&Bound<'_, PyAny>>,
@@ -74,8 +79,9 @@ pub fn convert(
         (None, _, None) => refuse!(Type, "give blocks or slots (an unpaged source is blocks=[0])"),
         _ => refuse!(Type, "give blocks or slots, not both"),
     };
-    let request = ids::qualify(request, num_tokens, null_block)?;
+    let tokens = ids::optional_count("num_tokens", num_tokens)?;
 
+    let (caches, source, destination) = ((source, destination), source.get(), destination.get());
     if source.len() != destination.len() {
         refuse!(
             Value,
@@ -86,6 +92,10 @@ pub fn convert(
     }
     let sources = source.open(py, "source", Access::Read)?;
     let destinations = destination.open(py, "destination", Access::Write)?;
+    let paged = [&sources, &destinations].map(|layers| layers.iter().any(Layer::is_paged));
+    // An unpaged cache's block 0 is not null, unless the list is the other cache's too.
+    let paged = if destination_blocks.is_some() { paged } else { [true; 2] };
+    let request = ids::qualify(request, tokens, ids::null_blocks(null_block, paged)?);
     let mut steps = Vec::with_capacity(sources.len());
     for (index, (source, destination)) in std::iter::zip(&sources, &destinations).enumerate() {
         let layer = cast::Layer { index, count: sources.len(), heads: source.format.shape().heads };
@@ -93,7 +103,11 @@ pub fn convert(
         let recipe = Recipe::Convert(Options { casts, ..options.clone() });
         steps.push(Step { source, destination, format: destination.format, recipe });
     }
-    job::run(py, &steps, request, threads)
+    for batch in job::run(py, &steps, request, threads)? {
+        static RUN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        RUN.import(py, "kvpack._device", "run")?.call1((batch, caches, backend, threads))?;
+    }
+    Ok(())
 }
 
 fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {

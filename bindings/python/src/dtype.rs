@@ -34,6 +34,15 @@ pub fn float_element(name: &str) -> Option<DLDataType> {
     Some(DLDataType { code, bits: dtype.size() as u8 * 8, lanes: 1 })
 }
 
+/// The DLPack type of what torch calls `name`, if a cache can hold it.
+pub fn element(name: &str) -> Result<DLDataType> {
+    let name = name.strip_prefix("torch.").unwrap_or(name);
+    let (code, signed) = name.strip_prefix('u').map_or((Code::INT, name), |signed| (Code::UINT, signed));
+    let integer = INTEGERS.iter().find(|&&(_, known)| known == signed);
+    let integer = integer.map(|(dtype, _)| DLDataType { code, bits: dtype.size() as u8 * 8, lanes: 1 });
+    float_element(name).or(integer).ok_or_else(|| unsupported(name))
+}
+
 /// A dtype argument: kvpack's name for it, or a dtype of torch or NumPy.
 pub fn parse(object: &Bound<'_, PyAny>) -> Result<DType> {
     let text = match object.cast::<PyType>() {

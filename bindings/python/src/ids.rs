@@ -12,7 +12,7 @@ use pyo3::{Borrowed, intern};
 
 use crate::dtype;
 use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
-use crate::export::is_tensor;
+use crate::export::{fetched, is_tensor};
 use crate::tensor::{Access, Tensor};
 
 /// An argument that counts something.
@@ -34,17 +34,26 @@ fn block(id: i64) -> Result<usize> {
     isize::try_from(id).map(isize::cast_unsigned).or_else(|_| refuse!(Index, "block {id} is out of range"))
 }
 
+/// The source's null block and the destination's, from a pair or from one id for those that are `paged`.
+pub fn null_blocks(object: Option<&Bound<'_, PyAny>>, paged: [bool; 2]) -> Result<[Option<usize>; 2]> {
+    let id = |id: &Bound<'_, PyAny>| {
+        let id = (!id.is_none()).then(|| integer(id, Refusal::Index).and_then(block));
+        id.transpose().map_err(|refusal| refusal.about("null_block"))
+    };
+    match object.map(|object| (object, object.cast::<PyTuple>())) {
+        None => Ok([None; 2]),
+        Some((_, Ok(pair))) if pair.len() == 2 => Ok([id(&pair.get_item(0)?)?, id(&pair.get_item(1)?)?]),
+        Some((object, _)) => id(object).map(|id| paged.map(|is_paged| id.filter(|_| is_paged))),
+    }
+}
+
 /// Adds the arguments that say which of a request's entries count.
-pub fn qualify<'a>(
-    request: Request<'a>,
-    num_tokens: Option<&Bound<'_, PyAny>>,
-    null_block: Option<&Bound<'_, PyAny>>,
-) -> Result<Request<'a>> {
-    let request =
-        optional_count("num_tokens", num_tokens)?.map_or(request, |tokens| request.with_tokens(tokens));
-    let Some(id) = null_block else { return Ok(request) };
-    let id = integer(id, Refusal::Index).and_then(block).map_err(|refusal| refusal.about("null_block"))?;
-    Ok(request.with_null_block(id))
+pub fn qualify(
+    request: Request<'_>,
+    tokens: Option<usize>,
+    [source, destination]: [Option<usize>; 2],
+) -> Request<'_> {
+    tokens.map_or(request, |tokens| request.with_tokens(tokens)).with_null_blocks(source, destination)
 }
 
 pub fn slots(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
@@ -61,7 +70,8 @@ fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) ->
         || object.is_instance_of::<PyTuple>()
         || object.is_instance_of::<PyRange>();
     if !is_builtin && is_tensor(object)? {
-        return from_tensor(&Tensor::new(object, Access::Read)?, usize::MAX, convert);
+        let tensor = Tensor::new(fetched(object)?.as_ref().unwrap_or(object), Access::Read)?;
+        return from_tensor(&tensor, usize::MAX, convert);
     }
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
@@ -83,8 +93,9 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     object.is_instance(SEQUENCE.import(object.py(), "collections.abc", "Sequence")?)
 }
 
-/// Copies the first `most` integers, or all if there are fewer.
+/// Copies the first `most` integers, or all if there are fewer. The tensor must be from [`Tensor::new`].
 pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
+    assert!(tensor.device().is_none());
     let element = tensor.element();
     let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
         (DLDataTypeCode::INT, 8) => read::<i8>,
@@ -97,7 +108,7 @@ pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Res
         (DLDataTypeCode::UINT, 64) => read::<u64>,
         _ => refuse!(
             Type,
-            "expected an int32 or int64 tensor, not {} (any integer type will do)",
+            "expected an int32 or int64 tensor, not {}; smaller or unsigned integers will also do",
             dtype::describe(element)
         ),
     };

@@ -6,11 +6,13 @@ use pyo3::types::PyList;
 
 use crate::autograd;
 use crate::cache::Layer;
+use crate::device::{self, Batch};
 use crate::error::{Refusal, Result};
 use crate::plans::Recipe;
 use crate::threads::Threads;
 
 /// One layer's work. The destination was opened for writing; in place, it has the source's memory.
+#[derive(Clone)]
 pub struct Step<'a> {
     pub source: &'a Layer,
     pub destination: &'a Layer,
@@ -20,12 +22,16 @@ pub struct Step<'a> {
 }
 
 impl Step<'_> {
-    fn formats(&self) -> [&Format; 2] {
+    pub fn formats(&self) -> [&Format; 2] {
         [&self.source.format, &self.format]
     }
 
     fn is_in_place(&self) -> bool {
         self.source.starts() == self.destination.starts()
+    }
+
+    pub fn devices(&self) -> [Option<&str>; 2] {
+        [self.source.device(), self.destination.device()]
     }
 
     /// The torch tensors whose memory changes. In place, the source may be an alias with a counter of its own.
@@ -35,8 +41,9 @@ impl Step<'_> {
     }
 }
 
-/// Runs the steps without the GIL. Each run of layers with the same formats and recipe shares a plan.
-pub fn run(py: Python<'_>, steps: &[Step<'_>], request: Request<'_>, threads: Threads) -> Result<()> {
+/// Checks the steps, runs those in CPU memory without the GIL, and gives the rest. Each run of layers with the same
+/// formats and recipe shares a plan.
+pub fn run(py: Python<'_>, steps: &[Step<'_>], request: Request<'_>, threads: Threads) -> Result<Vec<Batch>> {
     let mut plans = Vec::with_capacity(1);
     let mut layers = 0;
     for alike in steps.chunk_by(|a, b| a.formats() == b.formats() && a.recipe == b.recipe) {
@@ -51,9 +58,16 @@ pub fn run(py: Python<'_>, steps: &[Step<'_>], request: Request<'_>, threads: Th
     let mut job = Job::new(request);
     let planned = plans.iter().flat_map(|(plan, alike)| alike.iter().map(move |step| (plan, step)));
     for (layer, (plan, step)) in planned.enumerate() {
+        if let Some(device) = step.source.device().filter(|_| step.is_in_place()) {
+            let rule = "kvpack converts in place only in CPU memory, so convert it into another tensor";
+            return Err(
+                Refusal::Value(format!("the tensor is on {device}: {rule}")).in_layer(layer, steps.len())
+            );
+        }
         let (keys, values) = step.destination.memory();
         // SAFETY: the format's elements are those of writable tensors, which the layer keeps alive for longer
         // than the job. As with any library's kernel, other Python threads must leave them alone meanwhile.
+        // A job that has a device's addresses only compares them, and is never run.
         let destination = unsafe { BufferMut::from_raw(keys, values) };
         let added = if step.is_in_place() {
             job.add_in_place(plan, destination)
@@ -68,6 +82,12 @@ pub fn run(py: Python<'_>, steps: &[Step<'_>], request: Request<'_>, threads: Th
     let written = PyList::empty(py);
     steps.iter().flat_map(Step::written).try_for_each(|tensor| written.append(tensor))?;
     autograd::mark_written(&written)?;
-    py.detach(|| threads.run(job));
-    Ok(())
+    let is_on_the_cpu = |step: &&Step| step.devices() == [None; 2];
+    if steps.iter().all(|step| is_on_the_cpu(&step)) {
+        py.detach(|| threads.run(job));
+        return Ok(Vec::new());
+    }
+    let batches = device::batches(py, &job, steps);
+    run(py, &Vec::from_iter(steps.iter().filter(is_on_the_cpu).cloned()), request, threads)?;
+    Ok(batches)
 }

@@ -5,6 +5,7 @@ mod backend;
 mod cache;
 mod cast;
 mod convert;
+mod device;
 mod dtype;
 mod engine;
 mod error;
@@ -33,6 +34,7 @@ mod _native {
         cache::Cache,
         cast::{Dequantize, Quantize},
         convert::convert,
+        device::Batch,
         engine::{heads_of_rank, vllm_layout},
         pack::{pack, unpack},
         vllm_op::reshape_and_cache,

@@ -43,7 +43,10 @@ pub fn of(error: &Error) -> String {
         Error::DuplicateDestination { .. } => "see destination_blocks",
         Error::UnmappedBlocks { .. } => "give destination_blocks",
         Error::TooManyTokens { .. } => "see num_tokens, or the length of slots",
-        Error::AmbiguousTokens { .. } => "list each block once, or leave num_tokens out",
+        Error::AmbiguousTokens { .. } => {
+            "if it is a null block, give null_block; otherwise list each block once, or leave num_tokens out"
+        }
+        Error::AmbiguousNullBlock { .. } => "give null_block=(source's, destination's), with None for none",
         Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
         Error::BackendUnavailable { reason, .. } if reason.contains("has not asked") => {
             "call kvpack.enable_backend(\"amx\") first"

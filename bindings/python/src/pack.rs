@@ -32,7 +32,8 @@ pub fn pack(
     threads: Threads,
 ) -> Result<()> {
     let blocks = ids::blocks("blocks", blocks)?;
-    let request = ids::qualify(Request::blocks(&blocks), num_tokens, null_block)?;
+    let tokens = ids::optional_count("num_tokens", num_tokens)?;
+    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
     in_place(cache, request, layout, key_dim, threads, &Recipe::Pack)
 }
 
@@ -52,7 +53,8 @@ pub fn unpack(
     threads: Threads,
 ) -> Result<()> {
     let blocks = ids::blocks("blocks", blocks)?;
-    let request = ids::qualify(Request::blocks(&blocks), num_tokens, null_block)?;
+    let tokens = ids::optional_count("num_tokens", num_tokens)?;
+    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
     in_place(cache, request, layout, key_dim, threads, &Recipe::Unpack)
 }
 
@@ -74,7 +76,7 @@ fn in_place(
         let packed = packed(layer, layout).map_err(|refusal| refusal.in_layer(index, layers.len()))?;
         steps.push(Step { source: layer, destination: layer, format: packed, recipe: recipe.clone() });
     }
-    job::run(py, &steps, request, threads)
+    job::run(py, &steps, request, threads).map(drop)
 }
 
 fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {

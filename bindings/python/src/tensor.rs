@@ -1,4 +1,4 @@
-//! A checked view of a tensor in CPU memory.
+//! A checked view of a tensor.
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDeviceType};
@@ -40,14 +40,28 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// One in CPU memory.
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> Result<Self> {
+        let tensor = Self::anywhere(object, access)?;
+        match tensor.device() {
+            Some(device) => refuse!(Value, "the tensor is on {device}: it must be in CPU memory"),
+            None => Ok(tensor),
+        }
+    }
+
+    /// One in CPU memory, or torch's on a [`device`](Self::device).
+    pub fn anywhere(object: &Bound<'_, PyAny>, access: Access) -> Result<Self> {
         let export = export(object, access)?;
         let malformed = |error| Refusal::Value(format!("the tensor is malformed: {error}"));
         // SAFETY: the export is fresh, and nothing in this function calls Python.
         let view = unsafe { export.dlpack.view() }.map_err(malformed)?;
         let device = view.device().device_type;
-        if !HOST_MEMORY.contains(&device) {
-            refuse!(Value, "the tensor is on {}: it must be in CPU memory", device_name(device));
+        if export.device.is_none() && !HOST_MEMORY.contains(&device) {
+            refuse!(
+                Value,
+                "the tensor is on {}: it must be in CPU memory, or be torch's",
+                device_name(device)
+            );
         }
         let element = export.element.unwrap_or(view.dtype());
         if element.lanes != 1 {
@@ -79,7 +93,7 @@ impl Tensor {
         if elements > 0 && view.data_ptr().is_null() {
             refuse!(Value, "the tensor has no memory");
         }
-        if access == Access::Write && elements > 0 {
+        if access == Access::Write && elements > 0 && export.device.is_none() {
             check_writable(&export, start)?;
         }
         Ok(Self { export, start, element, axes, rank, span })
@@ -88,6 +102,11 @@ impl Tensor {
     /// The object that it came from, if that is torch's.
     pub fn torch(&self) -> Option<&Py<PyAny>> {
         self.export.torch.as_ref().map(|torch| &torch.tensor)
+    }
+
+    /// The accelerator that holds it.
+    pub fn device(&self) -> Option<&str> {
+        self.export.device.as_deref()
     }
 
     pub fn element(&self) -> DLDataType {

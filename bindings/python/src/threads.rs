@@ -1,9 +1,9 @@
 //! The `threads` argument.
 
 use kvpack::Job;
-use pyo3::Borrowed;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use pyo3::{Borrowed, IntoPyObjectExt};
 
 use crate::error::{Refusal, Result, refuse, repr};
 use crate::ids;
@@ -24,6 +24,19 @@ impl Threads {
             Self::OpenMp => crate::openmp::run(job),
             #[cfg(not(target_os = "linux"))]
             Self::OpenMp => job.run(),
+        }
+    }
+}
+
+impl<'py> IntoPyObject<'py> for Threads {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        match self {
+            Self::UpTo(threads) => threads.into_bound_py_any(py),
+            Self::OpenMp => "openmp".into_bound_py_any(py),
         }
     }
 }

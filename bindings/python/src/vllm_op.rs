@@ -56,7 +56,7 @@ pub fn reshape_and_cache(
 
     let step =
         Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
-    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp)
+    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp).map(drop)
 }
 
 fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {

@@ -54,6 +54,15 @@ def test_an_unpaged_source_is_not_the_null_block():
     assert same_bytes(cache, np.stack([PLAIN[0], PLAIN[1], paged(rows, 32)[1]]))
 
 
+def test_a_batch_says_which_cache_has_the_null_block():
+    batch, cache = random_bits((2, 64, 2, 128), seed=1), PLAIN.copy()
+    arguments = Cache.fused(batch, order="token-major"), fused(cache), [0], [0, 2]
+    with pytest.raises(ValueError, match=r"the source lists only block 0.*null_block=\("):
+        kvpack.convert(*arguments, null_block=0)
+    kvpack.convert(*arguments, null_block=(None, 0))
+    assert same_bytes(cache, np.stack([PLAIN[0], PLAIN[1], paged(batch[0], 32)[1]]))
+
+
 def test_layers_that_share_a_cache_are_converted_once():
     cache, other, copy = PLAIN.copy(), PLAIN.copy(), np.zeros_like(PLAIN)
     kvpack.pack([cache, other, cache[:], cache], range(3), layout="vec")

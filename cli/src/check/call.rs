@@ -21,7 +21,7 @@ pub fn call(recipe: &Recipe, threads: usize, seed: u8) -> Case {
         head_casts: if recipe.scales_by_head { recipe.casts() } else { Vec::new() },
         rotary: recipe.rotary,
         tokens,
-        null_block,
+        null_blocks: [null_block; 2],
         layers: 2,
         runner: Runner::Pool(threads),
         values: Values::AnyBits(seed),

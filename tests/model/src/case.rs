@@ -53,8 +53,8 @@ pub struct Case {
     pub target: Target,
     /// The count of live tokens.
     pub tokens: Option<usize>,
-    /// The id that is neither read nor written.
-    pub null_block: Option<usize>,
+    /// The source's id that is not read, and the destination's that is not written.
+    pub null_blocks: [Option<usize>; 2],
     /// The layers, each with buffers of its own.
     pub layers: usize,
     /// How they are run.
@@ -81,7 +81,7 @@ impl Case {
             stores: Stores::Auto,
             target,
             tokens: None,
-            null_block: None,
+            null_blocks: [None; 2],
             layers: 1,
             runner: Runner::Plan,
             placements: [Placement::AtEnd; 2],
@@ -116,6 +116,6 @@ impl Case {
             Target::Slots(slots) => Request::slots(slots),
         };
         let request = self.tokens.map_or(request, |tokens| request.with_tokens(tokens));
-        self.null_block.map_or(request, |id| request.with_null_block(id))
+        request.with_null_blocks(self.null_blocks[0], self.null_blocks[1])
     }
 }

@@ -45,7 +45,7 @@ fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
         }
         10 => case.in_place ^= true,
         11 | 12 => weave(choices, case),
-        13 => case.null_block = Some(near(choices, case.null_block.unwrap_or(0))),
+        13 => case.null_blocks[choices.pick(&[0..1, 1..2, 0..2])].fill(Some(near(choices, 0))),
         14 => {
             case.rotary = Some((
                 choices.pick(Rotary::ALL),

@@ -156,7 +156,10 @@ fn scales(case: &Case) -> Result<Vec<[f32; 2]>, Broken> {
 fn key_order(case: &Case) -> Result<Vec<usize>, Broken> {
     let mut order = Vec::from_iter(0..case.source.shape.key_dim);
     let Some((rotary, stated)) = case.rotary else { return Ok(order) };
-    require(stated.is_some() || case.source.shape.value_dim > 0, "a latent row does not all rotate")?;
+    require(
+        stated == Some(order.len()) || case.source.shape.value_dim > 0,
+        "a latent row does not all rotate",
+    )?;
     let channels = stated.unwrap_or(order.len());
     require(channels.is_multiple_of(2) && (2..=order.len()).contains(&channels), "the rotary size is wrong")?;
     for (pair, half) in (0..channels / 2).flat_map(|pair| [(pair, 0), (pair, 1)]) {
@@ -179,7 +182,7 @@ fn moves(case: &Case) -> Result<Vec<(usize, Option<usize>)>, Broken> {
         Target::Mapped(source, destination) => block_moves(case, source, destination)?,
         Target::Slots(slots) => {
             require(case.tokens.is_none() && !case.in_place, "slots take no token count, and a source")?;
-            require(case.null_block.is_none(), "slots take no null block")?;
+            require(case.null_blocks == [None; 2], "slots take no null block")?;
             let written = slots.iter().enumerate().filter(|&(_, &slot)| slot >= 0);
             written.map(|(token, &slot)| (slot as usize, Some(token))).collect()
         }
@@ -208,11 +211,9 @@ fn block_moves(
     require(case.tokens.is_some() || room - live < to_size, "a destination block has no source")?;
 
     // Each entry's block, or `None` for a null block or padding.
-    let entries = |ids: &[usize], size: usize, blocks: usize, other_blocks: usize| {
-        let is_unpaged =
-            matches!(case.target, Target::Mapped(..)) && !case.in_place && blocks == 1 && other_blocks > 1;
+    let entries = |ids: &[usize], size: usize, blocks: usize, null: Option<usize>| {
         let entry = |(position, &id): (usize, &usize)| match id {
-            _ if Some(id) == case.null_block && !is_unpaged => Ok(None),
+            _ if Some(id) == null => Ok(None),
             _ if id > isize::MAX as usize => {
                 require(position * size >= live, "padding holds a token").map(|()| None)
             }
@@ -220,8 +221,8 @@ fn block_moves(
         };
         ids.iter().enumerate().map(entry).collect::<Result<Vec<_>, _>>()
     };
-    let reads = entries(sources, from_size, from.blocks, to.blocks)?;
-    let writes = entries(targets, to_size, to.blocks, from.blocks)?;
+    let reads = entries(sources, from_size, from.blocks, case.null_blocks[0])?;
+    let writes = entries(targets, to_size, to.blocks, case.null_blocks[1])?;
 
     let (mut first_positions, mut after_a_repeat, mut moves) = (HashMap::new(), false, Vec::new());
     for (position, block) in writes.into_iter().enumerate() {

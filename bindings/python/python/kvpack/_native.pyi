@@ -6,6 +6,7 @@ __all__ = [
     "Cache",
     "Dequantize",
     "Quantize",
+    "_Batch",
     "__version__",
     "_reshape_and_cache",
     "backends",
@@ -74,6 +75,24 @@ class Cache:
     ) -> Cache: ...
     @staticmethod
     def latent(layers: _Layers, *, dtype: _DType | None = None) -> Cache: ...
+    def _layer(self, index: int) -> Cache: ...
+
+@final
+class _Batch:
+    @property
+    def sides(self) -> tuple[Any, Any]: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def rotary(self) -> tuple[str, int] | None: ...
+    @property
+    def fills_blocks(self) -> bool: ...
+    @property
+    def host_ends(self) -> list[int]: ...
+    def __len__(self) -> int: ...
+    def layer(self, position: int) -> tuple[int, list[list[Any]], list[list[float]]]: ...
+    def moves(self) -> bytearray: ...
+    def table(self) -> dict[str, Any] | None: ...
 
 @final
 class Quantize:
@@ -101,7 +120,7 @@ def convert(
     *,
     slots: _Ids | None = None,
     num_tokens: int | None = None,
-    null_block: int | None = None,
+    null_block: int | tuple[int | None, int | None] | None = None,
     heads: range | None = None,
     destination_head: int | None = None,
     cast: Literal["round"] | Quantize | Dequantize | None = None,

@@ -71,7 +71,8 @@ fn draw(choices: &mut Choices, family: Family) -> Case {
     if let Some(cast) = case.cast.filter(|_| choices.one_in(2)) {
         case.head_casts = (0..shape.heads).map(|_| rescaled(choices, cast)).collect();
     }
-    case.rotary = (shape.key_dim > 1 && choices.one_in(5)).then(|| rotary(choices, shape));
+    let can_rotate = shape.key_dim > 1 && (shape.value_dim > 0 || shape.key_dim.is_multiple_of(2));
+    case.rotary = (can_rotate && choices.one_in(5)).then(|| rotary(choices, shape));
     requests::leave_gaps(choices, &mut case);
     let seed = choices.within(0..=255) as u8;
     let pieces = choices.within(0..=5);
@@ -172,7 +173,8 @@ fn rescaled(choices: &mut Choices, mut cast: Cast) -> Cast {
 fn rotary(choices: &mut Choices, shape: Shape) -> (Rotary, Option<usize>) {
     let pairs = shape.key_dim / 2;
     let any = choices.within(1..=pairs);
-    let channels = 2 * choices.pick(&[pairs, pairs, pairs.div_ceil(2), any]);
+    let some = if shape.value_dim == 0 { pairs } else { choices.pick(&[pairs.div_ceil(2), any]) };
+    let channels = 2 * choices.pick(&[pairs, some]);
     let is_implied = channels == shape.key_dim && shape.value_dim > 0 && choices.one_in(2);
     (choices.pick(Rotary::ALL), (!is_implied).then_some(channels))
 }

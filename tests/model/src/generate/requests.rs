@@ -42,21 +42,20 @@ pub(super) fn mapped(choices: &mut Choices, from: Shape, to: Shape) -> (Target, 
 
 /// Makes some entries null, as a sliding window does, and pads the lists.
 pub(super) fn leave_gaps(choices: &mut Choices, case: &mut Case) {
+    let has_repeats = |ids: &[usize]| (0..ids.len()).any(|at| ids[..at].contains(&ids[at]));
     let mut lists = match &mut case.target {
         Target::Blocks(ids) => vec![ids],
         // Null blocks could give one destination two sources.
-        Target::Mapped(_, to) if (0..to.len()).any(|at| to[..at].contains(&to[at])) => return,
+        Target::Mapped(_, to) if has_repeats(to) => return,
         Target::Mapped(from, to) => vec![from, to],
         Target::Slots(_) => return,
     };
-    if choices.one_in(4) {
+    let is_shared = lists.len() == 1;
+    if !(is_shared && has_repeats(lists[0])) && choices.one_in(4) {
         let id = choices.pick(&[0, 1, usize::MAX]);
-        let blocks = [case.source.shape.blocks, case.destination.shape.blocks];
-        let has_repeats =
-            lists.len() == 1 && (0..lists[0].len()).any(|at| lists[0][..at].contains(&lists[0][at]));
-        case.null_block = Some(id).filter(|_| !has_repeats);
-        // An unpaged cache has no null block.
-        for (ids, _) in lists.iter_mut().zip(blocks).filter(|&(_, blocks)| blocks > 1 && !has_repeats) {
+        // A whole sequence in one block has no null block.
+        for (side, ids) in lists.iter_mut().enumerate().filter(|(_, ids)| is_shared || ids.len() > 1) {
+            case.null_blocks[if is_shared { 0..2 } else { side..side + 1 }].fill(Some(id));
             let (behind, scattered) = (choices.within(0..=ids.len()) / 2, choices.one_in(2));
             (0..ids.len())
                 .filter(|&at| at < behind || (scattered && choices.one_in(3)))

@@ -1,21 +1,20 @@
 //! Getting a DLPack export from an object, and refusing what DLPack would hide.
 
-use dlpark::ffi::{
-    DLDataType, DLDeviceType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
-    DLPackDLTensorFromPyObjectNoSync as Lender, DLPackExchangeAPI, DLTensor,
-};
+mod torch;
+
+use dlpark::ffi::{DLDataType, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLTensor};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
 use pyo3::exceptions::{PyException, PyMemoryError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyCapsule, PyDict, PyType};
+use pyo3::types::{PyDict, PyType};
 
 use crate::dtype;
-use crate::error::{Refusal, Result, is_refusal, refuse, text, type_name};
-use crate::method::Method;
+use crate::error::{Refusal, Result, refuse, text, type_name};
 use crate::tensor::Access;
+use torch::Torch;
 
 /// An object's memory, and what its library knows beyond DLPack.
 pub struct Export {
@@ -23,6 +22,8 @@ pub struct Export {
     /// The true element type, where integers were exported in its place.
     pub element: Option<DLDataType>,
     pub writable: Writable,
+    /// torch's name for its accelerator. The CPU must never use such a tensor's addresses.
+    pub device: Option<String>,
     pub torch: Option<Torch>,
 }
 
@@ -30,16 +31,11 @@ pub enum Dlpack {
     Owned(ImportedDlpack),
     /// Its shape and strides are the torch tensor's own, and last only until Python code next runs.
     Lent(DLTensor),
-}
-
-/// A torch tensor, and where it lies in its storage.
-pub struct Torch {
-    pub tensor: Py<PyAny>,
-    /// Keeps the memory alive, even if the tensor is given another storage.
-    _storage: Py<PyAny>,
-    storage_bytes: usize,
-    /// In elements.
-    offset: usize,
+    /// Its shape and strides are in the vectors.
+    Described {
+        tensor: DLTensor,
+        _axes: [Vec<i64>; 2],
+    },
 }
 
 impl Dlpack {
@@ -51,21 +47,13 @@ impl Dlpack {
             Self::Owned(owned) => owned.validate(),
             // SAFETY: torch filled it in, and nothing has had the chance to change or free the tensor.
             Self::Lent(lent) => unsafe { TensorRef::from_raw(lent) },
+            // SAFETY: it has as many axes as its vectors, which are alive.
+            Self::Described { tensor, .. } => unsafe { TensorRef::from_raw(tensor) },
         }
     }
 
     pub fn flags(&self) -> DlpackFlags {
         if let Self::Owned(owned) = self { owned.flags() } else { DlpackFlags::empty() }
-    }
-}
-
-impl Torch {
-    /// The elements of `size` bytes from the first, at `start`, to the end of the storage.
-    ///
-    /// A storage can be shrunk or freed under its tensors, and that of a fake or zero tensor has no memory.
-    pub fn room(&self, start: *mut u8, size: usize) -> usize {
-        let has_memory = start.addr() > self.offset.saturating_mul(size);
-        if has_memory { (self.storage_bytes / size).saturating_sub(self.offset) } else { 0 }
     }
 }
 
@@ -86,9 +74,15 @@ pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(TENSOR.is_type_of(object) || object.hasattr(intern!(object.py(), "__dlpack__"))?)
 }
 
+/// A copy in CPU memory, if it is a torch tensor on an accelerator.
+pub fn fetched<'py>(object: &Bound<'py, PyAny>) -> Result<Option<Bound<'py, PyAny>>> {
+    let is_away = TENSOR.includes(object)? && torch::accelerator(object)?.is_some();
+    Ok(is_away.then(|| object.call_method0("cpu")).transpose()?)
+}
+
 pub fn export(object: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
     let export = if TENSOR.includes(object)? {
-        from_torch(object, access)
+        torch::export(object, access)
     } else if ARRAY.includes(object)? {
         from_numpy(object)
     } else if object.hasattr(intern!(object.py(), "__dlpack__"))? {
@@ -113,95 +107,7 @@ pub fn export(object: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
 fn from_any(object: &Bound<'_, PyAny>) -> Result<Export> {
     let dlpack = call_dlpack(object)?;
     let writable = if let ImportedDlpack::Versioned(_) = dlpack { Writable::Yes } else { Writable::Unknown };
-    Ok(Export { dlpack: Dlpack::Owned(dlpack), element: None, writable, torch: None })
-}
-
-fn from_torch(tensor: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
-    // A subclass may claim any device. A plain tensor is asked only if its export does not say "CPU".
-    if !TENSOR.is_type_of(tensor) {
-        return check_device(tensor).and_then(|()| share(tensor, access, false));
-    }
-    let export = share(tensor, access, true);
-    let is_on_the_cpu = matches!(
-        &export,
-        Ok(Export { dlpack: Dlpack::Lent(lent), .. }) if lent.device.device_type == DLDeviceType::CPU
-    );
-    if !is_on_the_cpu {
-        check_device(tensor)?;
-        // Asking ran Python, which ends a loan.
-        return export.and_then(|_| share(tensor, access, false));
-    }
-    export
-}
-
-fn check_device(tensor: &Bound<'_, PyAny>) -> Result<()> {
-    if !tensor.getattr(intern!(tensor.py(), "is_cpu"))?.is_truthy()? {
-        refuse!(Value, "the tensor is on {}: it must be in CPU memory", text(&tensor.getattr("device")?)?);
-    }
-    Ok(())
-}
-
-/// torch's `__dlpack__` costs as much as packing a tile. Its C exchange API is quick, but checks nothing.
-fn share(tensor: &Bound<'_, PyAny>, access: Access, is_plain: bool) -> Result<Export> {
-    static IS_NEG: Method = Method::new("is_neg");
-    static UNTYPED_STORAGE: Method = Method::new("untyped_storage");
-    static RESIZABLE: Method = Method::new("resizable");
-    static STORAGE_OFFSET: Method = Method::new("storage_offset");
-
-    let py = tensor.py();
-    let detached = match (tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?, access) {
-        (false, _) => None,
-        (true, Access::Read) => Some(tensor.call_method0(intern!(py, "detach"))?),
-        (true, Access::Write) => {
-            refuse!(Value, "the tensor requires grad, and would be written: pass tensor.detach()")
-        }
-    };
-    let (tensor, is_plain) = (detached.as_ref().unwrap_or(tensor), is_plain && detached.is_none());
-    // The conjugate bit is only on complex tensors, which are refused for their dtype.
-    if IS_NEG.call(tensor, is_plain)?.is_truthy()? {
-        refuse!(Value, "the tensor has its negative bit set, so its memory does not hold its values");
-    }
-    let storage = UNTYPED_STORAGE.call(tensor, is_plain)?;
-    let is_torchs_own = access == Access::Write && RESIZABLE.call(&storage, is_plain)?.is_truthy()?;
-    let writable = if is_torchs_own { Writable::Yes } else { Writable::UnlessProtected };
-    let torch = Torch {
-        offset: STORAGE_OFFSET.call(tensor, is_plain)?.extract()?,
-        storage_bytes: storage.len()?,
-        _storage: storage.unbind(),
-        tensor: tensor.clone().unbind(),
-    };
-    let dlpack = match lend(tensor, is_plain) {
-        Ok(Some(lent)) => Dlpack::Lent(lent),
-        Err(error) if !is_refusal(py, &error) => return Err(error.into()),
-        _ => Dlpack::Owned(call_dlpack(tensor)?),
-    };
-    Ok(Export { dlpack, element: None, writable, torch: Some(torch) })
-}
-
-/// The exchange API's export that owns nothing, if the tensor's type has it.
-fn lend(tensor: &Bound<'_, PyAny>, is_plain: bool) -> PyResult<Option<DLTensor>> {
-    static OF_TENSOR: PyOnceLock<Lender> = PyOnceLock::new();
-    let (py, find) = (tensor.py(), || find_lender(&tensor.get_type()));
-    let lender = if is_plain { *OF_TENSOR.get_or_try_init(py, find)? } else { find()? };
-    let (Some(lender), mut lent) = (lender, DLTensor::default()) else { return Ok(None) };
-    // SAFETY: the function belongs to the tensor's type, and this thread holds the GIL.
-    let status = unsafe { lender(tensor.as_ptr().cast(), &raw mut lent) };
-    if status == 0 { Ok(Some(lent)) } else { Err(PyErr::fetch(py)) }
-}
-
-/// dlpark's wrapper would also ask for a stream on every call, which memory on the CPU does not have.
-fn find_lender(class: &Bound<'_, PyType>) -> PyResult<Lender> {
-    let api = class.getattr_opt(intern!(class.py(), "__dlpack_c_exchange_api__"))?;
-    let Some(Ok(capsule)) = api.map(Bound::cast_into::<PyCapsule>) else { return Ok(None) };
-    let table = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<DLPackExchangeAPI>().as_ptr();
-    // SAFETY: a capsule of that name holds a constant table. Every version has the header, which tells the rest.
-    Ok(unsafe {
-        if (*table).header.version.major == DLPACK_MAJOR_VERSION {
-            (*table).dltensor_from_py_object_no_sync
-        } else {
-            None
-        }
-    })
+    Ok(Export { dlpack: Dlpack::Owned(dlpack), element: None, writable, device: None, torch: None })
 }
 
 /// NumPy exports none of ml_dtypes' types, so they go as a view of integers.
@@ -224,7 +130,7 @@ fn from_numpy(array: &Bound<'_, PyAny>) -> Result<Export> {
         _ => return Err(dtype::unsupported(name)),
     };
     // Before it had the flag, NumPy refused to export a read-only array.
-    Ok(Export { dlpack: Dlpack::Owned(dlpack), element, writable: Writable::Yes, torch: None })
+    Ok(Export { dlpack: Dlpack::Owned(dlpack), element, writable: Writable::Yes, device: None, torch: None })
 }
 
 /// Skips `__dlpack_device__`, which is slow, and for pinned memory disagrees with the export.

@@ -1,0 +1,130 @@
+"""The direct way: one Triton kernel reads the source and writes the destination where they lie."""
+
+import ctypes
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._native import _Batch
+from . import sides
+from .sides import Axis, Element
+
+# Waking a thread costs a shorter copy more than sleeping saves.
+_SLEEP_FROM_BYTES = 32 << 20
+# These fill the link to the host, and leave most of the GPU to other streams.
+_PROGRAMS = 64
+_WARPS = 8
+_ELEMENTS_A_STEP = 4096
+
+
+@dataclass(frozen=True)
+class Half:
+    """The tokens and channels of the keys or the values. Strides that vary with a prompt are left out."""
+
+    walked_tokens: Axis
+    walked_channels: Axis
+    other_tokens: Axis
+    other_channels: Axis
+    # How many channels are reordered, and whether the walked side has them interleaved.
+    rotating: int
+    interleaved: bool
+    step: int
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that the kernel is compiled for."""
+
+    walked: Element
+    other: Element
+    keys: Half
+    values: Half
+    half_count: int
+    tokens: int
+    walks_source: bool
+    walks_packed: bool
+    is_whole: bool
+    alignment: int
+
+
+@functools.cache
+def can_run(device: str) -> bool:
+    """Whether Triton works there. ROCm may map registered memory at other addresses than the host's."""
+    if not device.startswith("cuda") or torch.version.hip:
+        return False
+    try:
+        import triton
+
+        return int(triton.runtime.driver.active.get_current_target().arch) >= 80
+    except Exception:  # it is missing, or has no C compiler for its launcher
+        return False
+
+
+@functools.lru_cache(4096)
+def _byte_at(address: int) -> Any:
+    """A tensor that is never read, only asked whether it is pinned."""
+    return torch.frombuffer(ctypes.c_uint8.from_address(address), dtype=torch.uint8)
+
+
+@functools.lru_cache
+def _spec(
+    described: tuple[Any, Any],
+    rotary: tuple[str, int] | None,
+    *,
+    tokens: int,
+    walks_source: bool,
+    is_merged: bool,
+    is_whole: bool,
+    alignment: int,
+) -> Spec:
+    source, destination = map(sides.read, described)
+    walked, other = (source, destination) if walks_source else (destination, source)
+    places = (side.joined_places if is_merged else side.places for side in (walked, other))
+    order, rotating = rotary or ("", 0)
+    halves = []
+    for near, far in zip(*places, strict=True):
+        near_tokens = near.tokens if walked.is_packed else Axis(tokens, 1, 0, 0)
+        far_tokens = replace(far.tokens, count=0, outer=0)
+        step = min(_ELEMENTS_A_STEP, 1 << (tokens * near.channels.count - 1).bit_length())
+        interleaved = (order == "to-interleaved") != walks_source
+        halves.append(Half(near_tokens, near.channels, far_tokens, far.channels, rotating, interleaved, step))
+        rotating = 0
+    return Spec(
+        walked.element,
+        other.element,
+        halves[0],
+        halves[-1],
+        len(halves),
+        tokens,
+        walks_source,
+        walked.is_packed,
+        is_whole,
+        alignment,
+    )
+
+
+def run(batch: _Batch) -> bool:
+    """Gives whether it could. If not, nothing has been written."""
+    described = batch.sides
+    device, *others = {side[0] for side in described} - {None}
+    if others or not can_run(device) or not all(_byte_at(end).is_pinned() for end in batch.host_ends):
+        return False
+    if (table := batch.table()) is None:
+        return False
+    from .kernel import move
+
+    words, tasks = torch.frombuffer(table.pop("words"), dtype=torch.int64), table.pop("tasks")
+    spec = _spec(described, batch.rotary, **table)
+    task_bytes = spec.tokens * spec.keys.walked_channels.count * spec.half_count * spec.walked.size
+    _, (sources, destinations), _ = batch.layer(0)
+    anchor = (sources or destinations)[0]
+    module = torch.get_device_module(anchor.device)
+    with module.device(anchor.device):
+        uploaded = anchor.new_empty(len(words), dtype=torch.int64).copy_(words)
+        move[(min(tasks, _PROGRAMS) if batch.host_ends else tasks,)](uploaded, spec, num_warps=_WARPS)
+        done = module.Event(blocking=tasks * task_bytes >= _SLEEP_FROM_BYTES)
+        done.record()
+        done.synchronize()
+    return True

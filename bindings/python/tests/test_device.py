@@ -1,0 +1,184 @@
+"""Tensors on an accelerator, byte for byte against the scalar reference.
+
+With a CUDA GPU these run on it. Without one they run on a stand-in, with Triton's interpreter for the direct
+way. `KVPACK_DEVICE_CASES` sets how many cases are generated.
+"""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import kvpack
+from kvpack import Cache
+
+torch = pytest.importorskip("torch")
+device_cases = pytest.importorskip("device_cases")
+stand_in = pytest.importorskip("stand_in_device")
+direct = pytest.importorskip("kvpack._device.direct")
+staged = pytest.importorskip("kvpack._device.staged")
+
+IS_REAL = torch.cuda.is_available()
+SEEDS = range(int(os.environ.get("KVPACK_DEVICE_CASES", 60)))
+SHAPE = (4, 2, 32, 64)
+
+on_device = torch.Tensor.cuda if IS_REAL else stand_in.to_device
+pinned = torch.Tensor.pin_memory if IS_REAL else stand_in.pin
+pageable = torch.clone
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's arithmetic on NaN
+
+
+@pytest.fixture(autouse=True)
+def ways(monkeypatch):
+    """Installs the stand-in if it is needed, and notes the way that each batch takes."""
+    taken, run_direct, run_staged = [], direct.run, staged.run
+    monkeypatch.setattr(direct, "run", lambda batch: run_direct(batch) and not taken.append("direct"))
+    monkeypatch.setattr(staged, "run", lambda *args: (run_staged(*args), taken.append("staged")))
+    if not IS_REAL:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setattr(direct, "can_run", lambda device: True)
+    with contextlib.nullcontext() if IS_REAL else stand_in.installed():
+        yield taken
+    assert stand_in.is_idle()
+
+
+def directions(host):
+    return [(on_device, host), (host, on_device), (on_device, on_device)]
+
+
+def fused(layers, layout="plain"):
+    return Cache.fused(layers, order="head-major", layout=layout)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_direct_way(ways, seed):
+    pytest.importorskip("triton")
+    case = device_cases.generated(seed)
+    expected = case.expected()
+    for places in directions(pinned)[: 3 if seed % 4 == 0 else 2]:
+        assert torch.equal(case.run(places), expected), case
+    has_long_tiles = any(it.layout != "plain" and it.shape[2] > 256 for it in (case.source, case.destination))
+    assert set(ways) <= {"staged" if has_long_tiles else "direct"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_staged_way(ways, monkeypatch, seed):
+    monkeypatch.setattr(staged, "_PIECE_BYTES", 1 << 14 if seed % 2 else staged._PIECE_BYTES)
+    case = device_cases.generated(seed)
+    expected = case.expected()
+    for backend in kvpack.backends():
+        for places in directions(pageable) if kvpack.enable_backend(backend.name).available else []:
+            assert torch.equal(case.run(places, backend=backend.name, threads=2), expected), case
+    assert set(ways) <= {"staged"}
+
+
+@pytest.mark.parametrize("dtypes", device_cases.CASTS, ids=str)
+def test_every_bit_pattern_of_every_cast(ways, dtypes):
+    pytest.importorskip("triton")
+    case = device_cases.every_pattern(*dtypes)
+    expected = case.expected()
+    assert torch.equal(case.run((on_device, pinned)), expected)
+    assert torch.equal(case.run((pageable, on_device)), expected)
+    assert ways == ["direct", "staged"]
+
+
+def test_layers_may_differ_in_device_and_shape(ways):
+    sources = [torch.randn(4, heads, 32, 64) for heads in (2, 1, 2, 2, 1)]
+    expected, found = ([torch.zeros_like(layer) for layer in sources] for _ in range(2))
+    kvpack.convert(fused(sources), fused(expected, "vec"), [3, 1])
+    sources = [layer if index == 2 else on_device(layer) for index, layer in enumerate(sources)]
+    kvpack.convert(fused(sources), fused(found, "vec"), on_device(torch.tensor([3, 1])))
+    assert all(map(torch.equal, found, expected))
+    assert ways == ["staged"] * 2
+
+
+def test_a_write_is_known_to_autograd_and_a_source_may_require_grad():
+    source, destination = on_device(torch.randn(SHAPE)).requires_grad_(), on_device(torch.zeros(SHAPE))
+    version = destination._version
+    kvpack.convert(fused(source), fused(destination), range(4), backend="portable")
+    assert torch.equal(destination.cpu(), source.detach().cpu())
+    assert destination._version > version
+
+
+REFUSALS = {
+    "cuda:0: kvpack converts in place only": lambda gpu, _: kvpack.pack(gpu, [0], layout="vec"),
+    "layer 1: the tensor is on cuda": lambda gpu, cpu: kvpack.pack([cpu, gpu], [0], layout="vec"),
+    "in place only in CPU memory": lambda gpu, _: kvpack.convert(fused(gpu), fused(gpu, "vec"), [0]),
+    "overlaps": lambda gpu, _: kvpack.convert(fused(gpu[1:]), fused(gpu[:3]), [0]),
+    "block 4 is out of range": lambda gpu, cpu: kvpack.convert(fused(gpu), fused(cpu), [0, 4]),
+    "rounding cast": lambda gpu, cpu: kvpack.convert(fused(cpu.half()), fused(gpu), [0]),
+    "unsupported dtype float64": lambda gpu, cpu: kvpack.convert(fused(gpu.double()), fused(cpu), [0]),
+    "the keys are on cuda:0 but the values are on cpu": lambda gpu, cpu: kvpack.convert(
+        Cache.split(gpu, cpu.clone(), order="head-major"), fused(cpu), [0]
+    ),
+    "on meta": lambda _, cpu: kvpack.convert(fused(cpu.to("meta")), fused(cpu), [0]),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_refusals(ways, cause):
+    contents = torch.randn(2, *SHAPE)
+    gpu, cpu = on_device(contents[0].clone()), contents[1].clone()
+    with pytest.raises((TypeError, ValueError, IndexError), match=cause):
+        REFUSALS[cause](gpu, cpu)
+    assert torch.equal(torch.stack([gpu.cpu(), cpu]), contents)
+    assert not ways
+
+
+def test_pinned_memory_does_not_grow_with_the_layers():
+    sources, destinations = [on_device(torch.randn(SHAPE)) for _ in range(9)], list(torch.zeros(9, *SHAPE))
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        kvpack.convert(fused(sources), fused(destinations, "vec"), [2, 0])
+    assert [torch.Size(call.args).numel() for call in empty.call_args_list] == [2 * sources[0][:2].nbytes]
+
+
+@pytest.mark.skipif(not IS_REAL, reason="the stand-in has one stream, and no kernels to wait for")
+@pytest.mark.parametrize("host", [pinned, pageable])
+def test_it_follows_the_current_stream(host):
+    source, destination = on_device(torch.zeros(SHAPE)), host(torch.zeros(SHAPE))
+    for value in (1, 2):  # the first call compiles
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)
+            source.fill_(value)
+            kvpack.convert(fused(source), fused(destination, "vec"), range(4))
+            assert (destination == value).all()
+
+
+@pytest.mark.skipif(not IS_REAL, reason="only CUDA registers memory")
+def test_registered_memory_is_direct_until_its_owner_goes(ways):
+    from kvpack._device.registration import register
+
+    source, host, owner = on_device(torch.randn(64, 8, 64, 64)), torch.zeros(2, 64, 8, 64, 64), mock.Mock()
+
+    def way(layer):
+        kvpack.convert(fused(source), fused(layer.zero_()), range(64))
+        assert torch.equal(layer, source.cpu())
+        return ways.pop()
+
+    # With only its second half registered, the whole cannot be, and a view across the edge is not direct.
+    second = torch.from_numpy(host[1].numpy())
+    assert register(owner, [second], source.device) is None
+    assert "could not register" in register(owner, [torch.zeros(1 << 20), host], source.device)
+    assert [way(second), way(host[0]), way(host.flatten(0, 1)[32:96])] == ["direct", "staged", "staged"]
+    del owner
+    gc.collect()
+    assert way(second) == "staged"
+
+
+def test_the_kernel_compiles_to_wide_accesses():
+    """The interpreter accepts code that the compiler does not."""
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("compile_kernel.py")]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    assert output.split() == ["wide"] * 6
+
+
+def test_importing_kvpack_needs_neither_torch_nor_triton():
+    code = "import kvpack, sys; assert not {'torch', 'triton'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
