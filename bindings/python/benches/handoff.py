@@ -1,128 +1,222 @@
-"""Times the hand-off from GPU prefill to CPU decode, and verifies its bytes on every backend.
+"""Times the ways from a GPU's plain KV cache to host memory, as times one dense copy to pinned memory.
 
-A Qwen3-0.6B configuration with random weights prefills a prompt. Its KV cache streams layer by layer into
-pinned host memory, and kvpack packs each layer while the next is in flight. It needs torch and transformers,
-and no network. Tables go to standard error. `--device cpu` runs the same code on a tiny model.
-
-The work is done by another process, so a backend that crashes or hangs loses only its own results.
+The cache is Qwen3-0.6B's after 9,216 tokens, with its blocks scattered on both sides. Each way's bytes are
+checked against torch's before it is timed. It needs a CUDA GPU, torch and Triton. Rows go to standard error.
 """
 
 import argparse
 import json
-import multiprocessing
-import signal
+import os
+import statistics
+import subprocess
 import sys
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from measure import cores, cpu_name
+import torch
+from measure import MismatchError, cores, cpu_name, medians, seconds
 
 import kvpack
+from kvpack import Cache
+from kvpack._device.registration import register
 
 Row = dict[str, Any]
 
-# The most wanted come first, in case time runs out. `auto` is whichever kvpack selects.
-FIRST_STEPS = ["prefill", "avx512", "amx", "auto"]
-STEP_SECONDS = 60
-# Importing torch from a cold disk can take longer than any step.
-START_SECONDS = 120
+LAYERS, BLOCKS, USED = 28, 160, 144
+BLOCK = (8, 64, 256)
+FP8, SCALE = torch.float8_e4m3fn, 0.5
+# An idle OpenMP team spins for a while, which would slow the next run down.
+OPENMP_SPIN_SECONDS = 0.05
 
 
-def work(args: argparse.Namespace, steps: list[str], results: Connection) -> None:
-    """Sends `None` when it is ready, and then each step's rows followed by `None`."""
-    from handoff_steps import Handoff
+def by_torch(blocks: torch.Tensor, layout: str) -> torch.Tensor:
+    def panels(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.unflatten(-1, (-1, 2)).unflatten(-3, (-1, 16)).transpose(-3, -2).flatten(-4)
 
-    handoff = Handoff(args)
-    results.send(None)
-    for step in steps:
-        for row in handoff.run(step):
-            results.send(row)
-        results.send(None)
-
-
-def receive(results: Connection, step: str, deadline: float, rows: list[Row]) -> None:
-    """Collects one step's rows."""
-    while results.poll(max(0, deadline - time.monotonic())):
-        row = results.recv()
-        if row is None:
-            return
-        rows.append({"step": step, **row})
-        print_row(rows[-1])
-    raise TimeoutError
+    if layout == "plain":
+        return blocks
+    keys, values = blocks.chunk(2, dim=-1)
+    halves = (
+        [keys.mT.flatten(-2), values.flatten(-2)] if layout == "vec" else [panels(keys), panels(values.mT)]
+    )
+    return torch.cat(halves, dim=-1).view(blocks.shape)
 
 
-def supervise(args: argparse.Namespace, steps: list[str], deadline: float, rows: list[Row]) -> None:
-    """Runs steps in one process, removing each from the list, until all are done or one ends the process."""
-    context = multiprocessing.get_context("spawn")
-    results, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=work, args=(args, steps, sender))
-    worker.start()
-    sender.close()
-    step = "start"
-    try:
-        receive(results, step, min(deadline, time.monotonic() + START_SECONDS), rows)
-        while steps:
-            step = steps.pop(0)
-            receive(results, step, min(deadline, time.monotonic() + STEP_SECONDS), rows)
-    except (EOFError, TimeoutError) as error:
-        if isinstance(error, EOFError):
-            worker.join(10)
-        rows.append({"step": step, "failed": describe_exit(worker.exitcode)})
-        print_row(rows[-1])
-        if step == "start":
-            steps.clear()
-    finally:
-        worker.kill()
-        worker.join()
+@dataclass
+class Entrant:
+    row: Row
+    run: Callable[[], object]
+    cpu_seconds: list[float] = field(default_factory=list)
+
+    def time(self) -> float:
+        torch.cuda.synchronize()
+        before = time.process_time()
+        elapsed = seconds(self.run)
+        self.cpu_seconds.append(time.process_time() - before)
+        return elapsed
 
 
-def describe_exit(code: int | None) -> str:
-    if code is None:
-        return "it ran out of time"
-    return f"it crashed with {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
+class Handoff:
+    """One request's blocks on the GPU, and the kinds of host memory that they may go to."""
+
+    def __init__(self) -> None:
+        def layers(dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
+            return [torch.ones(BLOCKS, *BLOCK, device=device).to(dtype) for _ in range(LAYERS)]
+
+        torch.manual_seed(0)
+        self.gpu = [layer.normal_() for layer in layers(torch.bfloat16, "cuda")]
+        self.pageable, self.registered, self.fp8 = layers(torch.bfloat16), layers(torch.bfloat16), layers(FP8)
+        if failure := register(self, self.registered + self.fp8, self.gpu[0].device):
+            sys.exit(failure)
+        self.sources, self.places = (torch.randperm(BLOCKS)[:USED].tolist() for _ in range(2))
+        self.dense = torch.randn(LAYERS * USED, *BLOCK, dtype=torch.bfloat16, device="cuda")
+        self.pinned = torch.empty_like(self.dense, device="cpu", pin_memory=True)
+
+    def copy(self, blocks: int) -> Entrant:
+        source, destination = self.dense[: LAYERS * blocks], self.pinned[: LAYERS * blocks]
+        return Entrant({"way": "copy"}, lambda: destination.copy_(source))
+
+    def checked(self, row: Row, run: Callable[[], object], host: list[torch.Tensor], blocks: int) -> Entrant:
+        for layer in host:
+            layer.view(torch.uint8).zero_()
+        run()
+        for source, layer in zip(self.gpu, host, strict=True):
+            plain = source[self.sources[:blocks]]
+            plain = (plain.float() / SCALE).to(FP8).view(torch.uint8) if layer.dtype == FP8 else plain
+            expected = plain.new_zeros(source.shape)
+            expected[self.places[:blocks]] = by_torch(plain, row["layout"])
+            if not torch.equal(layer.cuda().view(torch.uint8), expected.view(torch.uint8)):
+                raise MismatchError(row)
+        return Entrant(row, run)
+
+    def kvpack(
+        self, way: str, host: list[torch.Tensor], layout: str, blocks: int = USED, **options: Any
+    ) -> Entrant:
+        caches = (
+            Cache.fused(self.gpu, order="head-major"),
+            Cache.fused(host, order="head-major", layout=layout),
+        )
+        lists = self.sources[:blocks], self.places[:blocks]
+        cast = kvpack.Quantize(SCALE, SCALE) if host is self.fp8 else None
+        row = {"way": way, "layout": layout, **options}
+        return self.checked(row, lambda: kvpack.convert(*caches, *lists, cast=cast, **options), host, blocks)
+
+    def vllm(self, threads: int) -> Entrant:
+        """The torch calls of vLLM's copy: for each layer, a gather, a transfer and a scatter."""
+
+        def run() -> None:
+            torch.set_num_threads(threads)
+            sources, places = torch.tensor(self.sources, device="cuda"), torch.tensor(self.places)
+            for layer, host in zip(self.gpu, self.pageable, strict=True):
+                host[places] = layer[sources].cpu()
+
+        row = {"way": "vllm", "layout": "plain", "threads": threads}
+        return self.checked(
+            row | {"tcmalloc": "tcmalloc" in os.environ.get("LD_PRELOAD", "")}, run, self.pageable, USED
+        )
+
+    def race(self, entrants: list[Entrant], rounds: int, blocks: int = USED) -> Iterator[Row]:
+        entrants = [self.copy(blocks), *entrants]
+        time.sleep(OPENMP_SPIN_SECONDS)
+        times = medians({index: entrant.time for index, entrant in enumerate(entrants)}, rounds)
+        for index, entrant in enumerate(entrants):
+            figures = {"ms": times[index] * 1e3, "cpu_ms": statistics.median(entrant.cpu_seconds[1:]) * 1e3}
+            figures["times_the_copy"] = times[index] / times[0]
+            yield {
+                "step": "hand-off",
+                "tokens": blocks * BLOCK[1],
+                **entrant.row,
+                **{k: round(v, 3) for k, v in figures.items()},
+            }
 
 
-def print_row(row: Row) -> None:
-    if "with_packing_ms" in row:
-        text = (
-            "{layout:<4} threads {threads:<7} copy {copy_ms:7.1f} ms   touch {touch_ms:7.1f} ms   "
-            "packing {packing_ms:7.1f} ms   copy with packing {with_packing_ms:7.1f} ms   "
-            "{ratio_to_copy:5.2f}x the copy"
-        ).format(**row)
-    else:
-        text = ", ".join(f"{key}: {value}" for key, value in row.items() if key != "step")
-    print(f"{row['step']:<9}{text}", file=sys.stderr)
+def vllm_rows(handoff: Handoff, rounds: int) -> Iterator[Row]:
+    return handoff.race([handoff.vllm(threads) for threads in (1, cores())], min(rounds, 5))
 
 
-def thread_count(text: str) -> int | str:
-    return text if text == "openmp" else int(text)
+def kvpack_rows(handoff: Handoff, args: argparse.Namespace) -> Iterator[Row]:
+    direct = [handoff.kvpack("direct", handoff.registered, layout) for layout in ("plain", "vec", "amx")]
+    direct += [handoff.kvpack("direct, to fp8", handoff.fp8, layout) for layout in ("vec", "amx")]
+    yield from handoff.race(direct, args.rounds)
+    one_block = [handoff.kvpack("direct", handoff.registered, layout, blocks=1) for layout in ("vec", "amx")]
+    yield from handoff.race(one_block, 30 * args.rounds, blocks=1)
+    for backend in (each.name for each in kvpack.backends() if each.name != "scalar"):
+        if not (state := kvpack.enable_backend(backend)).available:
+            yield {"step": "hand-off", "way": "staged", "backend": backend, "skipped": state.reason}
+            continue
+        staged = [
+            handoff.kvpack("staged", handoff.pageable, layout, backend=backend, threads=threads)
+            for threads in args.threads
+            for layout in ("vec", "amx")
+        ]
+        yield from handoff.race(staged, args.rounds)
+
+
+def cpu_rows(args: argparse.Namespace, copy_ms: float) -> Iterator[Row]:
+    """Packing the same cache in place, once it is on the host, beside the tuned floor."""
+    flags = [
+        "-c",
+        "pack-in-place",
+        "-w",
+        "long",
+        "-r",
+        str(args.rounds),
+        "-t",
+        ",".join(map(str, args.threads)),
+    ]
+    for result in json.loads(subprocess.check_output([args.program, "bench", *flags, "--json"]))["results"]:
+        for entrant in result["floors"] + result["backends"]:
+            ms = entrant["median_ns"] / 1e6
+            row = {
+                "step": "on the host",
+                "way": entrant["name"],
+                "layout": result["layout"],
+                "threads": result["threads"],
+            }
+            yield row | {
+                "ms": round(ms, 3),
+                "times_the_copy": round(ms / copy_ms, 3),
+                **entrant.get("share_of", {}),
+            }
+
+
+def all_rows(args: argparse.Namespace) -> Iterator[Row]:
+    handoff = Handoff()
+    if not args.only_vllm:
+        yield from kvpack_rows(handoff, args)
+    rows = list(vllm_rows(handoff, args.rounds))
+    yield from rows
+    if args.tcmalloc:
+        command = [sys.executable, __file__, "--only-vllm", "--json", f"--rounds={args.rounds}"]
+        environment = os.environ | {"LD_PRELOAD": args.tcmalloc}
+        yield from json.loads(subprocess.check_output(command, env=environment))["rows"]
+    if args.program:
+        yield from cpu_rows(args, copy_ms=rows[0]["ms"])
 
 
 def main() -> None:
-    all_steps = list(dict.fromkeys(FIRST_STEPS + [backend.name for backend in kvpack.backends()]))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--steps", nargs="+", choices=all_steps, default=all_steps)
-    parser.add_argument("--threads", nargs="+", type=thread_count, default=[1, 4, 8, 16, "openmp"])
-    parser.add_argument("--rounds", type=int, default=7, help="fewer are run for a slow backend")
-    parser.add_argument("--limit", type=float, default=230, help="seconds for the whole run")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 4, 8, 16])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--tcmalloc", help="the path of libtcmalloc_minimal.so, to run vLLM's copy with it too"
+    )
+    parser.add_argument(
+        "--program", help="the path of the kvpack program, to race the CPU backends and touch"
+    )
+    parser.add_argument("--only-vllm", action="store_true", help="leave kvpack out")
     parser.add_argument("--json", action="store_true", help="write the record to standard output")
     args = parser.parse_args()
 
-    deadline = time.monotonic() + args.limit
-    record = {"cpu": cpu_name(), "cores": cores(), "kvpack": kvpack.__version__}
-    print_row({"step": "host", **record})
-    steps: list[str] = list(args.steps)
-    rows: list[Row] = []
-    while steps and time.monotonic() < deadline:
-        supervise(args, steps, deadline, rows)
-    for step in steps:
-        rows.append({"step": step, "failed": "no time was left to start it"})
-        print_row(rows[-1])
+    record: Row = {"cpu": cpu_name(), "cores": cores(), "gpu": torch.cuda.get_device_name()}
+    record |= {"torch": str(torch.__version__), "kvpack": kvpack.__version__, "rows": []}
+    for row in all_rows(args):
+        record["rows"].append(row)
+        print(", ".join(f"{key}: {value}" for key, value in row.items()), file=sys.stderr)
     if args.json:
-        print(json.dumps({**record, "rows": rows}, indent=2))
-    sys.exit(any("failed" in row for row in rows))
+        print(json.dumps(record, indent=2))
 
 
 if __name__ == "__main__":

@@ -27,9 +27,12 @@ class Spec:
     block_size: int = 64
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
     ranks: int = 1  # tensor parallelism
+    sends: str = ""  # with a host buffer, "plain" or the kvpack_send_layout
+    chunk: int = 0  # the most tokens of a prompt in one step; 0 for all
 
     def __str__(self):
         emulated = f"-emulated-{self.emulate}" if self.emulate else ""
+        emulated += f"-sends-{self.sends}" if self.sends else ""
         return f"{self.role}-{self.dtype}-{self.block_size}-tp{self.ranks}-kvpack-{self.kvpack}{emulated}"
 
     def arguments(self):
@@ -39,6 +42,8 @@ class Spec:
             "kv_buffer_device": "cpu",
             "kv_connector_extra_config": {"enforce_handshake_compat": False},
         }
+        if self.sends not in ("", "plain"):
+            transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
         return [
             f"--model={MODEL}",
             f"--dtype={'bfloat16' if self.dtype == 'bf16' else 'float16'}",
@@ -47,6 +52,7 @@ class Spec:
             f"--tensor-parallel-size={self.ranks}",
             f"--kv-transfer-config={json.dumps(transfer)}",
             f"--kv-cache-memory-bytes={256 << 20}",
+            *([f"--max-num-batched-tokens={self.chunk}", "--max-num-seqs=4"] if self.chunk else []),
             "--max-model-len=2048",
             "--enforce-eager",
         ]
@@ -55,6 +61,7 @@ class Spec:
         return {
             "KVPACK_VLLM": self.kvpack,
             "STAND_IN_LAYOUT": self.emulate,
+            "STAND_IN_HOST_BUFFER": self.sends,
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.cores)) or "nobind",
             # Thread binding needs a worker process of its own; without one a server starts sooner.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if self.cores else "0",
@@ -84,7 +91,8 @@ class Server:
         port, side_channel = (reservation.getsockname()[1] for reservation in self._reserved)
         self.url = f"http://127.0.0.1:{port}"
 
-        paths = [directory, Path(__file__).parent, *filter(None, [os.environ.get("PYTHONPATH")])]
+        here = Path(__file__).parent
+        paths = [directory, here, here.parent / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | spec.environment()
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles vLLM afresh
         environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))

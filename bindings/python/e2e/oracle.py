@@ -21,6 +21,11 @@ def gpu_prefill(dtype):
     return Spec("prefill", dtype, emulate="plain")
 
 
+def buffered_prefill(sends, kvpack="on"):
+    """Its chunks of `PROMPT` end inside each block, and the last needs no new one."""
+    return Spec("prefill", "bf16", kvpack, emulate="plain", sends=sends, chunk=40)
+
+
 def cpu_prefill(dtype):
     # Emulated on every CPU for fp8, so that it rounds as the GPU stand-in does.
     return Spec("prefill", dtype, emulate="vec" if dtype == "fp8" else "")

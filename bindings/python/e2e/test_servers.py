@@ -8,7 +8,16 @@ import pytest
 import torch
 from client import answer_of, ask, ask_at_once, decode, hand_off, prefill, prompt
 from fleet import Spec
-from oracle import CONCURRENT, PROMPT, SHARING_A_PREFIX, WORDS, cpu_prefill, decoder, gpu_prefill
+from oracle import (
+    CONCURRENT,
+    PROMPT,
+    SHARING_A_PREFIX,
+    WORDS,
+    buffered_prefill,
+    cpu_prefill,
+    decoder,
+    gpu_prefill,
+)
 
 GPU, CPU = gpu_prefill("bf16"), cpu_prefill("bf16")
 STOCK, KVPACK = decoder("bf16", "off"), decoder("bf16")
@@ -98,6 +107,31 @@ def test_short_transfer_is_refused(fleet, oracle):
     reply = decode(server, PROMPT, prefill(gpu, PROMPT[:70]))
     assert_refused(reply, server, "it holds at most 70 of 97 tokens")
     assert ask(gpu, server, PROMPT) == expected
+
+
+def test_host_buffer_of_stock_vllm_loses_chunks(fleet, oracle):
+    expected = oracle("bf16").answer
+    source, server = fleet(buffered_prefill("plain", kvpack="off"), KVPACK)
+    answer = ask(source, server, PROMPT)
+    print(f"\noracle:     {expected.text!r}\nstock vLLM: {answer.text!r}")
+    assert answer.text != expected.text
+    fleet.stop(source.spec)
+
+
+@pytest.mark.parametrize("sends", ["plain", "vec", "amx"])
+def test_host_buffer(fleet, oracle, sends):
+    expected = oracle("bf16")
+    source, server, stock = fleet(buffered_prefill(sends), KVPACK, STOCK)
+    assert ask(source, server, PROMPT) == expected.answer
+    check_prefix_cache_hit(source, server, expected.sharing_a_prefix)
+    assert len(re.findall(f"kvpack \\S+ fills the host buffer: layout {sends}, staged", source.log)) == 1
+    assert f"{sends} of 64 tokens to" in server.log
+    if sends == "plain":
+        assert ask(source, stock, PROMPT) == expected.answer
+    else:
+        assert hand_off(source, stock, PROMPT).status_code == 500
+        assert "packed by kvpack_send_layout" in stock.log
+    fleet.stop(source.spec)
 
 
 def test_other_packed_layout(fleet, oracle):

@@ -1,7 +1,10 @@
 """A test-only vLLM plugin: stands in for hardware that the machine lacks, and watches kvpack."""
 
+import contextlib
 import os
 from pathlib import Path
+
+FOR_GOOD = contextlib.ExitStack()
 
 
 def switched_on(name):
@@ -19,6 +22,13 @@ def register():
     if layout == "plain":
         backend = "stand_in.emulation.GpuStyleBackend"
         CpuPlatform.get_attn_backend_cls = classmethod(lambda *_, **__: backend)
+
+    if os.environ.get("STAND_IN_HOST_BUFFER"):
+        import stand_in_device
+        import stand_in_host_buffer
+
+        FOR_GOOD.enter_context(stand_in_device.installed())
+        FOR_GOOD.enter_context(stand_in_host_buffer.installed())
 
     if os.environ["KVPACK_VLLM"] == "off":
         stock_pack = CpuPlatform.pack_kv_cache

@@ -1,7 +1,9 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from nodes import Node, write_model
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +20,28 @@ def log(caplog, monkeypatch):
     with caplog.at_level(logging.INFO, logger.name):
         yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def background():
+    with ThreadPoolExecutor(8) as pool:
+        yield pool
+
+
+@pytest.fixture
+def node(model, background):
+    started = []
+
+    def start(**options):
+        started.append(Node(model, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.worker.shutdown()
+        background.submit(each.scheduler.connector.shutdown)  # which waits for its listener to time out

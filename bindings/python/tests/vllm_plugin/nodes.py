@@ -1,5 +1,6 @@
 """vLLM's real scheduler and NIXL connectors without a model, talking over 127.0.0.1 inside one process."""
 
+import contextlib
 import json
 import os
 import socket
@@ -8,10 +9,12 @@ import uuid
 from types import SimpleNamespace
 from unittest import mock
 
+import stand_in_host_buffer
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -76,6 +79,8 @@ class Node:
         window=None,
         shared_layer=False,
         connector="NixlConnector",
+        host_buffer=False,
+        chunk=None,
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -89,6 +94,7 @@ class Node:
                 kv_connector_extra_config={"enforce_handshake_compat": False, **extra},
             ),
         )
+        config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
         self.block_size, self.kernel_block_size = block_size, kernel_block_size or block_size
         scheduler_caches, worker_caches = self._add_layers(config, backend, dims, window)
@@ -112,10 +118,12 @@ class Node:
                 get_tensor_model_parallel_world_size=lambda: 1,
             ),
             configs.set_current_vllm_config(config),
+            stand_in_host_buffer.installed() if host_buffer else contextlib.nullcontext(),
         ):
             register()
             self.worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, worker_caches)
             self.worker.register_kv_caches(self.caches)
+            self.worker.set_host_xfer_buffer_ops(copy_kv_blocks)
             self.scheduler = Scheduler(config, scheduler_caches, StructuredOutputManager(config), block_size)
         payloads = {(0, 0): self.worker.get_handshake_metadata()}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
@@ -168,6 +176,7 @@ class Node:
         self.load_sizes += [num_tokens for num_tokens, _ in loads.values()]
         self.worker.bind_connector_metadata(scheduled.kv_connector_metadata)
         self.worker.start_load_kv(None)
+        self.worker.wait_for_save()
         results = self.worker.get_transfer_results(scheduled.finished_req_ids)
         transfers = KVConnectorOutput(
             finished_sending=results.finished_sending,
@@ -178,23 +187,30 @@ class Node:
         output = ModelRunnerOutput(
             req_ids=running,
             req_id_to_index={request: index for index, request in enumerate(running)},
-            sampled_token_ids=[[0] for _ in running],
+            sampled_token_ids=[
+                [] if self.scheduler.requests[request].is_prefill_chunk else [0] for request in running
+            ],
             kv_connector_output=transfers,
         )
         outputs = self.scheduler.update_from_output(scheduled, output)
         return outputs[0].outputs if outputs else []
 
     def prefill(self, num_tokens, write):
-        """Has `write(cache, blocks)` fill each layer, and gives the ticket for the decoder."""
+        """Has `write(cache, blocks, tokens so far)` fill each layer at each step, and gives the ticket."""
         per_id = self.block_size // self.kernel_block_size
 
         def model(_, ids):
             for cache in self.caches.values():
-                write(cache, [block * per_id + part for block in ids for part in range(per_id)])
+                write(
+                    cache,
+                    [block * per_id + part for block in ids for part in range(per_id)],
+                    request.num_computed_tokens,
+                )
 
-        self.submit(num_tokens, {"do_remote_decode": True})
-        (output,) = self.step(model)
-        return output.kv_transfer_params
+        request = self.submit(num_tokens, {"do_remote_decode": True})
+        while not (outputs := self.step(model)):
+            assert not request.is_finished()
+        return outputs[0].kv_transfer_params
 
     def decode(self, num_tokens, ticket, source):
         """Each layer's blocks as attention would find them, or None if the request fails."""

@@ -9,9 +9,9 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from . import _internals
+from . import _chunks, _host_buffer, _internals
 from ._internals import logger
-from ._layers import packed_layers
+from ._layers import Layer, packed_layers
 from ._peers import Gate, announce
 from ._receiver import Receiver, obstacle
 
@@ -37,6 +37,9 @@ def _subclass(stock: Any, convert: bool) -> type:
             super().__init__(vllm_config, role, kv_cache_config)
             # For each request: the tokens to load, and all that it has.
             self._num_tokens: dict[str, tuple[int, int]] = {}
+            self._announced: list[Layer] = []
+            if self.connector_scheduler:
+                _chunks.install(self.connector_scheduler)
 
         # In the scheduler, which alone knows how many tokens a transfer is for.
 
@@ -54,17 +57,23 @@ def _subclass(stock: Any, convert: bool) -> type:
 
         def register_kv_caches(self, kv_caches: Any) -> None:
             super().register_kv_caches(kv_caches)
-            _attach(self.connector_worker, convert)
+            layers = packed_layers(self.connector_worker)
+            self._announced = _host_buffer.install(self.connector_worker, convert) or layers
+            _attach(self.connector_worker, layers, convert)
+
+        def get_handshake_metadata(self) -> Any:
+            # Each time, since vLLM may have encoded it afresh.
+            if self.connector_worker.xfer_handshake_metadata:
+                announce(self.connector_worker, self._announced)
+            return super().get_handshake_metadata()
 
     # MultiConnector looks its children up by class name.
     Connector.__name__ = stock.__name__
     return Connector
 
 
-def _attach(worker: Any, convert: bool) -> None:
+def _attach(worker: Any, layers: list[Layer], convert: bool) -> None:
     """Replaces methods on the worker itself, since vLLM's connector offers no way to give it a subclass."""
-    layers = packed_layers(worker)
-    announce(worker, layers)
     # A GPU that pushes shakes hands too, but with the server that is to read, which decides for itself.
     if not layers and worker._TRANSFER_MODE != "pull":
         return
@@ -84,6 +93,7 @@ def _attach(worker: Any, convert: bool) -> None:
         return stock(*args, **kwargs)
 
     worker._nixl_handshake = partial(handshake, worker._nixl_handshake)
+    worker.add_remote_agent = partial(gate.add_agent, worker.add_remote_agent)
     if receiver:
         worker.add_remote_agent = partial(receiver.add_agent, worker.add_remote_agent)
         worker._cleanup_remote_engine = partial(receiver.forget, worker._cleanup_remote_engine)

@@ -14,6 +14,8 @@ _CPU = "vllm.v1.attention.backends.cpu_attn"
 _KV = "vllm.distributed.kv_transfer.kv_connector"
 _CONNECTOR = f"{_KV}.v1.nixl:NixlConnector"
 _WORKER = f"{_KV}.v1.nixl.pull_worker:NixlPullConnectorWorker"
+_SCHEDULER = f"{_KV}.v1.nixl.pull_scheduler:NixlPullConnectorScheduler"
+_STEP = "vllm.v1.core.sched.output"
 _META = f"{_KV}.v1.nixl.metadata"
 
 # What the plugin's code calls an object, where vLLM defines it, and the names that the plugin uses on it.
@@ -27,11 +29,12 @@ NAMES = (
     ("attention", "vllm.model_executor.layers.attention:Attention", "get_attn_backend impl"),
     ("attention", f"{_CPU}:CPUAttentionMetadataBuilder", "isa"),  # which sets it on each layer
     ("get_attn_backend", f"{_CPU}:CPUAttentionBackend", "get_name"),
+    ("backend", f"{_CPU}:CPUAttentionBackend", "get_name"),
     ("impl", f"{_CPU}:CPUAttentionBackendImpl", "kv_cache_dtype"),
     ("spec", "vllm.v1.kv_cache_interface:AttentionSpec", "head_size head_size_v"),
     # Configuration
     ("vllm_config", "vllm.config:VllmConfig", "cache_config compilation_config"),
-    ("vllm_config", "vllm.config:VllmConfig", "model_config scheduler_config"),
+    ("vllm_config", "vllm.config:VllmConfig", "model_config num_lookahead_tokens scheduler_config"),
     ("cache_config", "vllm.config:CacheConfig", "cache_dtype enable_prefix_caching"),
     ("compilation_config", "vllm.config:CompilationConfig", "static_forward_context"),
     ("model_config", "vllm.config:ModelConfig", "dtype"),
@@ -41,7 +44,8 @@ NAMES = (
     # The connector, which is subclassed
     ("factory", f"{_KV}.factory:KVConnectorFactory", "_registry"),
     ("super", _CONNECTOR, "__init__ build_connector_meta register_kv_caches update_state_after_alloc"),
-    ("self", _CONNECTOR, "connector_worker"),
+    ("super", _CONNECTOR, "get_handshake_metadata"),
+    ("self", _CONNECTOR, "connector_scheduler connector_worker"),
     ("request", "vllm.v1.request:Request", "num_tokens request_id"),
     # Its worker: the methods that are replaced
     ("worker", _WORKER, "_nixl_handshake add_remote_agent _cleanup_remote_engine"),
@@ -53,6 +57,18 @@ NAMES = (
     ("worker", _WORKER, "_TRANSFER_MODE _is_hma_required _layer_specs _physical_blocks_per_logical_kv_block"),
     ("worker", _WORKER, "device_kv_caches enable_heterogeneous_attn_post_process xfer_handshake_metadata"),
     ("worker", _WORKER, "block_size _background_nixl_handshake _failed_recv_reqs"),
+    # The host buffer
+    (
+        "worker",
+        _WORKER,
+        "use_host_buffer host_xfer_buffers host_buffer_kv_cache_layout set_host_xfer_buffer_ops",
+    ),
+    ("worker", _WORKER, "attn_backends use_mla"),
+    ("connector_worker", _WORKER, "xfer_handshake_metadata"),
+    ("scheduler", _SCHEDULER, "use_host_buffer block_size vllm_config _build_save_meta _reqs_need_save"),
+    ("scheduler_output", f"{_STEP}:SchedulerOutput", "scheduled_cached_reqs scheduled_new_reqs"),
+    ("cached", f"{_STEP}:CachedRequestData", "new_block_ids req_ids resumed_req_ids"),
+    ("started", f"{_STEP}:NewRequestData", "block_ids req_id"),
     # The handshake
     ("call", f"{_WORKER}._nixl_handshake", "host port expected_engine_id"),
     ("call", f"{_WORKER}._nixl_handshake", "remote_dcp_size remote_pp_size remote_tp_size"),
@@ -61,7 +77,7 @@ NAMES = (
     ("nixl_utils", f"{_KV}.v1.nixl.utils", "zmq_ctx"),
     ("nixl_metadata", _META, "GET_META_MSG compute_nixl_compatibility_hash"),
     ("payload", f"{_META}:NixlHandshakePayload", "agent_metadata_bytes compatibility_hash"),
-    ("agent", f"{_META}:NixlAgentMetadata", "attn_backend_name block_size"),
+    ("agent", f"{_META}:NixlAgentMetadata", "attn_backend_name block_size kv_cache_layout"),
     ("agent", f"{_META}:NixlAgentMetadata", "physical_blocks_per_logical_kv_block"),
     # A transfer
     ("metadata", f"{_META}:NixlConnectorMetadata", "reqs_to_recv"),

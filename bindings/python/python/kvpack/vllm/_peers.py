@@ -1,6 +1,7 @@
 """The handshake: what this server announces, what it learns of a peer, and whether it takes its blocks."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,8 @@ from ._layers import CPU_BACKEND, LAYOUTS, Layer, element_type
 
 # vLLM skips fields that it does not know, so a peer without kvpack is not disturbed.
 _LAYERS_FIELD, _DTYPES_FIELD = "kvpack_layers", "kvpack_dtypes"
+# A decoder without kvpack would pack such blocks again, but it refuses an order that is not its own.
+_PACKED_MARK = ", packed by kvpack_send_layout for decoders that run kvpack"
 _TIMEOUT_MS = 5000
 
 _MODEL_DTYPES = ("torch.bfloat16", "torch.float16", "torch.float32")
@@ -63,7 +66,16 @@ def announce(worker: Any, layers: list[Layer]) -> None:
     fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
     fields[_DTYPES_FIELD] = _own_dtypes(worker)
     fields[_LAYERS_FIELD] = {layer.name: (layer.dtype, layer.layout) for layer in layers}
+    if layers and worker.use_host_buffer:
+        fields["kv_cache_layout"] = worker.host_buffer_kv_cache_layout + _PACKED_MARK
     payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
+
+
+def plain_backends(worker: Any) -> Sequence[str]:
+    names = worker.kv_transfer_config.get_from_extra_config(_PLAIN_SETTING, _PLAIN_BACKENDS)
+    if not isinstance(names, list | tuple):
+        raise ValueError(f"{_PLAIN_SETTING} is {names!r}, and must be a list of names")
+    return names
 
 
 def _ask_peer(worker: Any, call: Any) -> Peer:
@@ -88,6 +100,8 @@ def _ask_peer(worker: Any, call: Any) -> Peer:
         dtypes=(dtypes[0], dtypes[1]) if dtypes else None,
     )
     for agent in agents:
+        if agent.kv_cache_layout.endswith(_PACKED_MARK) and not vars(agent).get(_LAYERS_FIELD):
+            raise peer.refusal("they are packed, but it does not say how")
         for name, (dtype, layout, *_) in vars(agent).get(_LAYERS_FIELD, {}).items():
             if peer.announced.setdefault(name, (dtype, layout)) != (dtype, layout):
                 raise peer.refusal(f"its ranks differ in how they hold {name}")
@@ -133,9 +147,7 @@ class Gate:
     def __init__(self, worker: Any, layers: list[Layer], converts: bool) -> None:
         self._worker, self._layers, self._converts = worker, layers, converts
         setting = worker.kv_transfer_config.get_from_extra_config
-        self._plain_backends = setting(_PLAIN_SETTING, _PLAIN_BACKENDS)
-        if not isinstance(self._plain_backends, list | tuple):
-            raise ValueError(f"{_PLAIN_SETTING} is {self._plain_backends!r}, and must be a list of names")
+        self._plain_backends = plain_backends(worker)
         self._stated_layout = setting(_SETTING, None)
         if self._stated_layout not in (None, "refuse", *LAYOUTS):
             raise ValueError(f"{_SETTING} is {self._stated_layout!r}, and must be 'refuse' or in {LAYOUTS}")
@@ -143,6 +155,13 @@ class Gate:
         if not isinstance(self._require_dtype, bool):
             raise ValueError(f"{_DTYPE_SETTING} is {self._require_dtype!r}, and must be true or false")
         self._has_packed_peer = False
+
+    def add_agent(self, stock: Callable[..., Any], agent: Any, *args: Any, **kwargs: Any) -> Any:
+        """Shows vLLM an admitted peer that sends packed blocks as the CPU server that it amounts to."""
+        if agent.kv_cache_layout.endswith(_PACKED_MARK):
+            agent.kv_cache_layout = agent.kv_cache_layout.removesuffix(_PACKED_MARK)
+            agent.attn_backend_name = CPU_BACKEND
+        return stock(agent, *args, **kwargs)
 
     def admit(self, call: Any) -> tuple[Peer, list[str]]:
         """The peer that vLLM is calling, and each layer's layout there. A refusal fails its requests."""
