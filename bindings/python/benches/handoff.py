@@ -19,7 +19,7 @@ import torch
 from measure import MismatchError, cores, cpu_name, medians, seconds
 
 import kvpack
-from kvpack import Cache
+from kvpack import Cache, _device
 from kvpack._device.registration import register
 
 Row = dict[str, Any]
@@ -81,7 +81,10 @@ class Handoff:
     def checked(self, row: Row, run: Callable[[], object], host: list[torch.Tensor], blocks: int) -> Entrant:
         for layer in host:
             layer.view(torch.uint8).zero_()
+        _device.taken.clear()
         run()
+        if not all(map(row["way"].startswith, _device.taken)):
+            raise MismatchError(f"{row} went another way")
         for source, layer in zip(self.gpu, host, strict=True):
             plain = source[self.sources[:blocks]]
             plain = (plain.float() / SCALE).to(FP8).view(torch.uint8) if layer.dtype == FP8 else plain

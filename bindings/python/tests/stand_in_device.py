@@ -91,12 +91,13 @@ def installed():
     def pinnable(*args, pin_memory=False, **kwargs):
         return pin(empty(*args, **kwargs)) if pin_memory else empty(*args, **kwargs)
 
-    def is_pinned(tensor):
-        return any(0 <= tensor.data_ptr() - storage.data_ptr() < storage.nbytes() for storage in _pinned)
+    def covers(spans):
+        ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in _pinned]
+        return all(any(start <= first and last <= end for start, end in ranges) for first, last in spans)
 
     with (
         mock.patch("torch.empty", pinnable),
-        mock.patch("torch.Tensor.is_pinned", is_pinned),
+        mock.patch("kvpack._device.mapping.covers", covers),
         mock.patch(
             "torch.get_device_module", lambda at=None: module if str(at) == str(DEVICE) else module_of(at)
         ),

@@ -4,11 +4,13 @@ With a CUDA GPU these run on it. Without one they run on a stand-in, with Triton
 way. `KVPACK_DEVICE_CASES` sets how many cases are generated.
 """
 
+import collections
 import contextlib
 import gc
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -36,10 +38,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 
 @pytest.fixture(autouse=True)
 def ways(monkeypatch):
-    """Installs the stand-in if it is needed, and notes the way that each batch takes."""
-    taken, run_direct, run_staged = [], direct.run, staged.run
-    monkeypatch.setattr(direct, "run", lambda batch: run_direct(batch) and not taken.append("direct"))
-    monkeypatch.setattr(staged, "run", lambda *args: (run_staged(*args), taken.append("staged")))
+    """Installs the stand-in if it is needed, and counts the batches that go each way."""
+    taken = collections.Counter()
+    monkeypatch.setattr("kvpack._device.taken", taken)
     if not IS_REAL:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         monkeypatch.setattr(direct, "can_run", lambda device: True)
@@ -85,7 +86,7 @@ def test_every_bit_pattern_of_every_cast(ways, dtypes):
     expected = case.expected()
     assert torch.equal(case.run((on_device, pinned)), expected)
     assert torch.equal(case.run((pageable, on_device)), expected)
-    assert ways == ["direct", "staged"]
+    assert ways == {"direct": 1, "staged": 1}
 
 
 def test_layers_may_differ_in_device_and_shape(ways):
@@ -95,7 +96,29 @@ def test_layers_may_differ_in_device_and_shape(ways):
     sources = [layer if index == 2 else on_device(layer) for index, layer in enumerate(sources)]
     kvpack.convert(fused(sources), fused(found, "vec"), on_device(torch.tensor([3, 1])))
     assert all(map(torch.equal, found, expected))
-    assert ways == ["staged"] * 2
+    assert ways == {"staged": 2}
+
+
+def test_a_source_on_the_host_is_read_after_what_is_queued():
+    contents, host, destination = (
+        torch.randn(SHAPE),
+        pinned(torch.zeros(SHAPE)),
+        on_device(torch.zeros(SHAPE)),
+    )
+    host.copy_(on_device(contents), non_blocking=True)
+    with torch.device("meta"):  # nor may a default device matter
+        kvpack.convert(fused(host), fused(destination), range(4), backend="portable")
+    assert torch.equal(destination.cpu(), contents)
+
+
+def test_a_kernel_that_cannot_run_leaves_the_work_to_the_staged_way(ways, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("kvpack._device.kernel.move", None)
+    monkeypatch.setattr(direct, "_failed", set())
+    case = device_cases.every_pattern(*device_cases.CASTS[0])
+    with pytest.warns(UserWarning, match="takes the staged way"):
+        assert torch.equal(case.run((on_device, pinned)), case.expected())
+    assert ways == {"staged": 1}
 
 
 def test_a_write_is_known_to_autograd_and_a_source_may_require_grad():
@@ -159,13 +182,20 @@ def test_registered_memory_is_direct_until_its_owner_goes(ways):
     def way(layer):
         kvpack.convert(fused(source), fused(layer.zero_()), range(64))
         assert torch.equal(layer, source.cpu())
-        return ways.pop()
+        return ways.popitem()[0]
 
     # With only its second half registered, the whole cannot be, and a view across the edge is not direct.
     second = torch.from_numpy(host[1].numpy())
     assert register(owner, [second], source.device) is None
     assert "could not register" in register(owner, [torch.zeros(1 << 20), host], source.device)
     assert [way(second), way(host[0]), way(host.flatten(0, 1)[32:96])] == ["direct", "staged", "staged"]
+    # Registered ends are not enough, and neighbouring ranges are.
+    first, between = (torch.from_numpy(part.numpy()) for part in host[0].split([40, 24]))
+    assert register(owner, [first], source.device) is None
+    assert way(host.flatten(0, 1)[32:96]) == "staged"
+    assert register(owner, [between], source.device) is None
+    with ThreadPoolExecutor(1) as fresh_thread:
+        assert fresh_thread.submit(way, host.flatten(0, 1)[32:96]).result() == "direct"
     del owner
     gc.collect()
     assert way(second) == "staged"

@@ -28,9 +28,9 @@ pub struct Batch {
     /// Whether the moves fill whole blocks, one after another.
     #[pyo3(get)]
     fills_blocks: bool,
-    /// The first and the last byte of each tensor in CPU memory.
+    /// Where each tensor in CPU memory starts and ends.
     #[pyo3(get)]
-    host_ends: Vec<usize>,
+    host_spans: Vec<(usize, usize)>,
     layers: Vec<Layer>,
     moves: Vec<Move>,
 }
@@ -67,7 +67,7 @@ impl Batch {
             heads: outline.heads()[0].len(),
             rotary: outline.rotary().map(|(rotary, channels)| (rotary.name(), channels)),
             fills_blocks: outline.fills_blocks(),
-            host_ends: Vec::new(),
+            host_spans: Vec::new(),
             layers: Vec::new(),
             moves: outline.moves(),
         }
@@ -75,11 +75,15 @@ impl Batch {
 
     fn push(&mut self, py: Python<'_>, outline: Outline, step: &Step) {
         let tensors = [step.source.tensors(), step.destination.tensors()];
-        for pair in tensors.iter().filter(|pair| pair[0].device().is_none()) {
-            for bytes in
-                pair[..1 + usize::from(!std::ptr::eq(pair[0], pair[1]))].iter().map(|tensor| tensor.bytes())
-            {
-                self.host_ends.extend([bytes.addr(), bytes.addr() + bytes.len() - 1]);
+        for bytes in tensors
+            .as_flattened()
+            .iter()
+            .filter(|tensor| tensor.device().is_none())
+            .map(|tensor| tensor.bytes())
+        {
+            let span = (bytes.addr(), bytes.addr() + bytes.len());
+            if self.host_spans.last() != Some(&span) {
+                self.host_spans.push(span);
             }
         }
         self.layers.push(Layer {

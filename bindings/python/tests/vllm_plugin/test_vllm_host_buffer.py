@@ -1,10 +1,14 @@
 """A prefill server with a host buffer, whose caches are on the stand-in device."""
 
+from types import SimpleNamespace as Some
+
 import msgspec
 import pytest
 import stand_in_device
 import torch
 from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right
+
+from kvpack.vllm import _chunks
 
 BUFFERED = GPU | {"host_buffer": True, "kvpack": "on"}
 OWN_LAYOUT = {"vec": "amx", "amx": "vec"}[OTHER_LAYOUT]
@@ -30,6 +34,34 @@ def test_every_chunk_arrives(node, log, layout):
 def test_vllm_alone_loses_the_rest_of_a_block(node, kvpack, is_whole):
     source = node(**BUFFERED | {"kvpack": kvpack}, chunk=40)
     assert is_right(hand_off(source, node(), "plain")) == is_whole
+
+
+def test_a_step_saves_from_its_first_token_on_in_each_group():
+    """Attention in blocks of 64, and a Mamba state that is followed by two speculative blocks."""
+    saved, groups = [], [Some(kv_cache_spec=Some(block_size=size)) for size in (64, 4096)]
+    scheduler = Some(
+        use_host_buffer=True,
+        vllm_config=Some(
+            parallel_config=Some(decode_context_parallel_size=1, prefill_context_parallel_size=1)
+        ),
+        kv_cache_config=Some(kv_cache_groups=groups),
+        _reqs_need_save={"r": None},
+        _build_save_meta=lambda _, output: saved.extend(output.scheduled_cached_reqs.new_block_ids),
+    )
+    _chunks.install(scheduler)
+    state = [10, 11, 12]
+    for new, computed, resumed, expected in [
+        (([1, 2], state), 0, {"r"}, ([1, 2], state)),
+        (([3], []), 100, (), ([2, 3], state)),
+        (([4], []), 192, (), ([4], state)),
+        (None, 64, (), ([2, 3, 4], state)),  # a failed load is computed again
+        (([7, 8], [9]), 64, {"r"}, ([7, 8], [9])),  # after a preemption, with a prefix-cache hit
+    ]:
+        cached = Some(
+            req_ids=["r"], new_block_ids=[new], num_computed_tokens=[computed], resumed_req_ids=resumed
+        )
+        scheduler._build_save_meta(None, Some(scheduled_cached_reqs=cached, scheduled_new_reqs=[]))
+        assert (saved.pop(), cached.new_block_ids) == (expected, [new])
 
 
 def test_a_stock_decoder_reads_plain_blocks(node):

@@ -1,14 +1,14 @@
 """The direct way: one Triton kernel reads the source and writes the destination where they lie."""
 
-import ctypes
 import functools
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from .._native import _Batch
-from . import sides
+from . import mapping, sides
 from .sides import Axis, Element
 
 # Waking a thread costs a shorter copy more than sleeping saves.
@@ -49,9 +49,12 @@ class Spec:
     alignment: int
 
 
+_failed: set[Spec] = set()
+
+
 @functools.cache
 def can_run(device: str) -> bool:
-    """Whether Triton works there. ROCm may map registered memory at other addresses than the host's."""
+    """Whether Triton works there. ROCm calls itself cuda, but has another driver."""
     if not device.startswith("cuda") or torch.version.hip:
         return False
     try:
@@ -60,12 +63,6 @@ def can_run(device: str) -> bool:
         return int(triton.runtime.driver.active.get_current_target().arch) >= 80
     except Exception:  # it is missing, or has no C compiler for its launcher
         return False
-
-
-@functools.lru_cache(4096)
-def _byte_at(address: int) -> Any:
-    """A tensor that is never read, only asked whether it is pinned."""
-    return torch.frombuffer(ctypes.c_uint8.from_address(address), dtype=torch.uint8)
 
 
 @functools.lru_cache
@@ -107,24 +104,37 @@ def _spec(
 
 def run(batch: _Batch) -> bool:
     """Gives whether it could. If not, nothing has been written."""
-    described = batch.sides
+    described, host_spans = batch.sides, batch.host_spans
     device, *others = {side[0] for side in described} - {None}
-    if others or not can_run(device) or not all(_byte_at(end).is_pinned() for end in batch.host_ends):
+    if others or not can_run(device):
         return False
-    if (table := batch.table()) is None:
-        return False
-    from .kernel import move
-
-    words, tasks = torch.frombuffer(table.pop("words"), dtype=torch.int64), table.pop("tasks")
-    spec = _spec(described, batch.rotary, **table)
-    task_bytes = spec.tokens * spec.keys.walked_channels.count * spec.half_count * spec.walked.size
     _, (sources, destinations), _ = batch.layer(0)
     anchor = (sources or destinations)[0]
     module = torch.get_device_module(anchor.device)
     with module.device(anchor.device):
+        if not mapping.covers(host_spans) or (table := batch.table()) is None:
+            return False
+        words, tasks = torch.frombuffer(table.pop("words"), dtype=torch.int64), table.pop("tasks")
+        spec = _spec(described, batch.rotary, **table)
         uploaded = anchor.new_empty(len(words), dtype=torch.int64).copy_(words)
-        move[(min(tasks, _PROGRAMS) if batch.host_ends else tasks,)](uploaded, spec, num_warps=_WARPS)
+        if not _launch(uploaded, spec, min(tasks, _PROGRAMS) if host_spans else tasks):
+            return False
+        task_bytes = spec.tokens * spec.keys.walked_channels.count * spec.half_count * spec.walked.size
         done = module.Event(blocking=tasks * task_bytes >= _SLEEP_FROM_BYTES)
         done.record()
         done.synchronize()
+    return True
+
+
+def _launch(table: Any, spec: Spec, programs: int) -> bool:
+    if _failed and spec in _failed:
+        return False
+    try:
+        from .kernel import move
+
+        move[(programs,)](table, spec, num_warps=_WARPS)
+    except Exception as error:  # as with another release of Triton, or no place for its cache
+        _failed.add(spec)
+        warnings.warn(f"kvpack takes the staged way, since its kernel cannot run: {error}", stacklevel=4)
+        return False
     return True

@@ -72,7 +72,7 @@ def arrivals(stage: Stage, pieces: list[Piece], origins: Any) -> Iterator[Cache]
     side, anchor = stage.side, pieces[0].tensors[0][0]
     indices = [_indices(anchor, origins.clamp(min=0), side, place) for place in side.joined_places]
     zeros = _beside(anchor, origins[..., None, None] < 0) if (origins < 0).any() else None
-    heads = _beside(anchor, side.first_head + torch.arange(pieces[-1].heads.stop)[:, None])
+    heads = _beside(anchor, side.first_head + torch.arange(pieces[-1].heads.stop, device="cpu")[:, None])
 
     def prepared(turn: int, piece: Piece) -> tuple[list[tuple[Any, Any, Any]], Cache]:
         halves, cache = stage.view(turn, len(piece.heads))
@@ -101,6 +101,7 @@ def departures(stage: Stage, pieces: list[Piece], slots: Any, positions: Any) ->
     side, anchor = stage.side, pieces[0].tensors[1][0]
     indices = [_indices(anchor, slots, side, place) for place in side.joined_places]
     positions = _beside(anchor, positions)
+    stage.event().synchronize()  # what is queued may still be writing a source on the host
     pending: deque[Any] = deque()
     for turn, piece in enumerate(pieces):
         if len(pending) == stage.depth:

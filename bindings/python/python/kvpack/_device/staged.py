@@ -35,7 +35,7 @@ def run(batch: _Batch, caches: tuple[Cache, Cache], backend: str | None, threads
     request: dict[str, Any]
     if destination.device:
         if source.device:
-            blocks, positions = [0], torch.arange(len(slots))
+            blocks, positions = [0], torch.arange(len(slots), device="cpu")
         else:
             blocks, positions = _compacted(origins, source.block_size)
         # The token after the last becomes zero.
@@ -48,7 +48,7 @@ def run(batch: _Batch, caches: tuple[Cache, Cache], backend: str | None, threads
         request = {"slots": slots}
         if batch.fills_blocks:
             ids = slots[:: destination.block_size] // destination.block_size
-            request = {"blocks": torch.arange(len(ids)), "destination_blocks": ids}
+            request = {"blocks": torch.arange(len(ids), device="cpu"), "destination_blocks": ids}
     if source.device:
         origins = origins.reshape(len(request.get("blocks", [0])), 1, -1)
         sources = arrivals(

@@ -13,32 +13,47 @@ _Groups = tuple[list[int], ...]
 
 def install(scheduler: Any) -> None:
     if scheduler.use_host_buffer:
-        scheduler._build_save_meta = partial(_OpenBlocks(scheduler).save, scheduler._build_save_meta)
+        scheduler._build_save_meta = partial(_Tables(scheduler).save, scheduler._build_save_meta)
 
 
-class _OpenBlocks:
+class _Tables:
+    """The blocks of each unfinished prefill, in each group."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        # Speculative decoding allocates blocks ahead of the tokens.
-        self._count = 1 + -(-scheduler.vllm_config.num_lookahead_tokens // scheduler.block_size)
-        # For each unfinished prefill, the last blocks of each group: those that a later step may write.
-        self._open: dict[str, _Groups] = {}
+        parallel_config = scheduler.vllm_config.parallel_config
+        ranks = parallel_config.decode_context_parallel_size * parallel_config.prefill_context_parallel_size
+        # The most tokens that a block of each group may stand for.
+        groups = scheduler.kv_cache_config.kv_cache_groups
+        self._sizes = [ranks * group.kv_cache_spec.block_size for group in groups]
+        self._tables: dict[str, list[list[int]]] = {}
 
     def save(self, stock: Callable[[Any, Any], None], metadata: Any, scheduler_output: Any) -> None:
-        """Shows vLLM those blocks as if this step had allocated them."""
+        """Shows vLLM the blocks from the step's first token on, as if the step had allocated them."""
         scheduler_output = copy.copy(scheduler_output)
         cached = scheduler_output.scheduled_cached_reqs = copy.copy(scheduler_output.scheduled_cached_reqs)
-        written = dict(zip(cached.req_ids, cached.new_block_ids, strict=True))
-        for request in written.keys() & self._open.keys() - cached.resumed_req_ids:
-            earlier = self._open[request]
-            new = written[request] or [[] for _ in earlier]
-            written[request] = tuple(a + b for a, b in zip(earlier, new, strict=True))
-        cached.new_block_ids = list(written.values())
+        steps = zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True)
+        cached.new_block_ids = [
+            self._written(request, new, computed, request in cached.resumed_req_ids)
+            for request, new, computed in steps
+        ]
+        for started in scheduler_output.scheduled_new_reqs:
+            self._written(started.req_id, started.block_ids, 0, is_fresh=True)
         stock(metadata, scheduler_output)
-
-        written |= {started.req_id: started.block_ids for started in scheduler_output.scheduled_new_reqs}
-        self._open = {
-            request: tuple(blocks[-self._count :] for blocks in groups)
-            for request in self._scheduler._reqs_need_save
-            if (groups := written.get(request) or self._open.get(request))
+        self._tables = {
+            request: table
+            for request, table in self._tables.items()
+            if request in self._scheduler._reqs_need_save
         }
+
+    def _written(self, request: str, new: _Groups | None, computed: int, is_fresh: bool) -> _Groups | None:
+        if request not in self._scheduler._reqs_need_save:
+            return new
+        if is_fresh or request not in self._tables:
+            self._tables[request] = [[] for _ in self._sizes]
+        written = []
+        for index, (blocks, size) in enumerate(zip(self._tables[request], self._sizes, strict=True)):
+            first = min(computed // size, len(blocks))
+            blocks += new[index] if new else []
+            written.append(blocks[first:])
+        return tuple(written)

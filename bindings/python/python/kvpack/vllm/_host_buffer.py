@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import kvpack
+from kvpack import _device
 from kvpack._device.registration import register
 
 from ._internals import logger
@@ -60,35 +61,33 @@ def _obstacle(worker: Any) -> str | None:
 
 class _Saver:
     def __init__(self, worker: Any, layout: str) -> None:
-        alike = defaultdict(list)
-        for name, cache in worker.device_kv_caches.items():
-            alike[cache.dim(), cache.shape[-1]].append((cache, worker.host_xfer_buffers[name]))
-        self._pairs = [
-            (
-                _described([pair[0] for pair in pairs], "plain"),
-                _described([pair[1] for pair in pairs], layout),
-            )
-            for pairs in alike.values()
-        ]
-        device = next(iter(worker.device_kv_caches.values())).device
-        failure = register(self, list(worker.host_xfer_buffers.values()), device)
+        caches, buffers = worker.device_kv_caches, worker.host_xfer_buffers
+        self._layout, self._alike = layout, defaultdict(list)
+        for name, cache in caches.items():
+            self._alike[cache.dim(), cache.shape[-1]].append(name)
+        failure = register(self, list(buffers.values()), next(iter(caches.values())).device)
+        staged_before = _device.taken["staged"]
         # No request has block 0 yet. This checks the caches, and compiles the kernel.
-        self._save([0], [0])
-        way = f"staged, since {failure}" if failure else "direct"
+        self._save(caches, buffers, [0], [0])
+        way = "direct"
+        if _device.taken["staged"] > staged_before:
+            way = f"staged, since {failure or 'the direct kernel does not cover these caches'}"
         logger.info("kvpack %s fills the host buffer: layout %s, %s", kvpack.__version__, layout, way)
 
     def in_place_of(self, stock: Callable[..., None]) -> Callable[..., None]:
         def copy(source: Any, destination: Any, blocks: list[int], places: list[int], direction: str) -> None:
             if direction == "d2h":
-                self._save(blocks, places)
+                self._save(source, destination, blocks, places)
             else:
                 stock(source, destination, blocks, places, direction)
 
         return copy
 
-    def _save(self, blocks: list[int], places: list[int]) -> None:
+    def _save(self, caches: Any, buffers: Any, blocks: list[int], places: list[int]) -> None:
         # Peers may be reading blocks that are saved again, and only ever see their final bytes.
-        for source, destination in self._pairs:
+        for names in self._alike.values():
+            source = _described([caches[name] for name in names], "plain")
+            destination = _described([buffers[name] for name in names], self._layout)
             kvpack.convert(source, destination, blocks, places, threads=_THREADS)
 
 
