@@ -79,6 +79,7 @@ impl Traffic {
     ///
     /// The CPU must have `V`.
     #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86-64 streams"))]
     pub(super) unsafe fn send_with<V: Vector>(&mut self, bursts: usize) {
         for _ in 0..bursts {
             let Some((from, to, len)) = self.drain.next() else { break };
