@@ -91,7 +91,7 @@ static void one_thread_wins_each_piece(void) {
 static void a_refused_layer_fails_the_job(const kvpack_plan *plan) {
     kvpack_job *job = new_job();
     size_t pieces = 1;
-    REFUSED(kvpack_job_add(job, plan, read_only(layers[2]), bf16_cache(99)), BUFFER, "a buffer of layer 2");
+    REFUSED(kvpack_job_add(job, plan, read_only(layers[2]), layers[3]), BUFFER, "layer 8 overlaps a buffer");
     REFUSED(kvpack_job_add_in_place(job, NULL, layers[0]), BUFFER, "layer 8 overlaps");
     REFUSED(kvpack_job_split(job, 5, &pieces), BUFFER, "layer 8 overlaps");
     EXPECT(pieces == 0);
