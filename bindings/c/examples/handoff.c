@@ -92,7 +92,13 @@ int main(void) {
     // For each request: its 101 tokens are in blocks 5 and 2.
     const int64_t blocks[] = {5, 2};
     const size_t tokens = 101;
-    kvpack_request request = {sizeof request, KVPACK_REQUEST_BLOCKS, blocks, 2, NULL, 0, &tokens};
+    kvpack_request request;
+    memset(&request, 0, sizeof request);
+    request.struct_size = sizeof request;
+    request.kind = KVPACK_REQUEST_BLOCKS;
+    request.ids = blocks;
+    request.id_count = 2;
+    request.tokens = &tokens;
     size_t pieces = pack(plan, layers, &request);
 
     size_t wrong = 0;
