@@ -22,8 +22,7 @@ use crate::{cast, ids};
 ///
 /// The tokens of `blocks` go to `destination_blocks`, by default the same ids, and slots past `num_tokens`
 /// become zero. Entries equal to `null_block`, or to each list's in a pair, are neither read nor written.
-/// Or the source's token i goes to
-/// `slots[i]`, unless that is negative.
+/// Or the source's token i goes to `slots[i]`, unless that is negative.
 /// The source's `heads` go to the heads from `destination_head` on. `cast` allows a change of dtype: "round",
 /// `Quantize` or `Dequantize`. `rotary`, "to-interleaved" or "to-halves", reorders each key's channels, or its
 /// first `rotary_dim`. `backend` forces one. `threads` is a count, or "openmp" for the process's team.

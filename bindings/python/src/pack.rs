@@ -31,10 +31,7 @@ pub fn pack(
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
 ) -> Result<()> {
-    let blocks = ids::blocks("blocks", blocks)?;
-    let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
-    in_place(cache, request, layout, key_dim, threads, &Recipe::Pack)
+    in_place(cache, blocks, layout, num_tokens, null_block, key_dim, threads, &Recipe::Pack)
 }
 
 /// The inverse of `pack`: returns `blocks` from `layout` to plain order, in place.
@@ -52,21 +49,24 @@ pub fn unpack(
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
 ) -> Result<()> {
-    let blocks = ids::blocks("blocks", blocks)?;
-    let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
-    in_place(cache, request, layout, key_dim, threads, &Recipe::Unpack)
+    in_place(cache, blocks, layout, num_tokens, null_block, key_dim, threads, &Recipe::Unpack)
 }
 
+#[allow(clippy::too_many_arguments, reason = "Python's keywords")]
 fn in_place(
     cache: &Bound<'_, PyAny>,
-    request: Request<'_>,
+    blocks: &Bound<'_, PyAny>,
     layout: &str,
+    num_tokens: Option<&Bound<'_, PyAny>>,
+    null_block: Option<&Bound<'_, PyAny>>,
     key_dim: Option<&Bound<'_, PyAny>>,
     threads: Threads,
     recipe: &Recipe,
 ) -> Result<()> {
     let py = cache.py();
+    let blocks = ids::blocks("blocks", blocks)?;
+    let tokens = ids::optional_count("num_tokens", num_tokens)?;
+    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
     let layout = (layout != "auto").then(|| layout.parse()).transpose()?;
     let layers =
         Cache::fused(cache, "head-major", "plain", key_dim, None)?.open(py, "cache", Access::Write)?;
