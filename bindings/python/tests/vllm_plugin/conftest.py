@@ -4,11 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from nodes import Node, write_model
+from vllm.engine.arg_utils import EngineArgs
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _restored(monkeypatch):
+    monkeypatch.setattr(EngineArgs, "create_engine_config", EngineArgs.create_engine_config)
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """Handing a request from one node to another, and the bytes that must arrive."""
 
 import functools
+import pickle
 
+import msgspec
+import prometheus_client
 import torch
+from caches import HEADS
 from engine import packed_by_vllm, same_bytes
-from nodes import HEADS
 from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
 import kvpack
@@ -15,14 +18,14 @@ OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 
 
 @functools.cache
-def rows(dtype, row):
+def rows(row):
     """Every prompt's keys and values, as [tokens, heads, row]."""
-    return torch.randn(1024, HEADS, row).to(dtype)
+    return torch.randn(1024, HEADS, row)
 
 
-def plain_blocks(cache, count, num_tokens, tail):
+def plain_blocks(cache, count, num_tokens, tail, computed_in=None):
     _, _, block_size, row = cache.shape
-    tokens = rows(cache.dtype, row)[: count * block_size].clone()
+    tokens = rows(row)[: count * block_size].to(computed_in or cache.dtype).to(cache.dtype, copy=True)
     tokens[num_tokens:] = tail
     return tokens.view(count, block_size, HEADS, row).transpose(1, 2).contiguous()
 
@@ -32,9 +35,18 @@ def native(blocks):
     return packed_by_vllm(blocks, list(range(len(blocks))), isa)
 
 
+def rocm(blocks):
+    """As vLLM's `PagedAttention.split_kv_cache` views a page."""
+    keys, values = blocks.chunk(2, dim=3)
+    keys = keys.unflatten(3, (-1, 16 // blocks.element_size())).transpose(2, 3)
+    return torch.cat([keys.flatten(1), values.transpose(2, 3).flatten(1)], dim=1).view(blocks.shape)
+
+
 def prefill(source, num_tokens, layout):
     def write(cache, ids, computed):
         blocks = plain_blocks(cache, len(ids), computed, tail=torch.nan)
+        if layout == "rocm":
+            blocks = rocm(blocks)
         if layout == OTHER_LAYOUT:
             kvpack.pack(blocks, range(len(ids)), layout=layout)
         cache[ids] = native(blocks) if layout == "native" else blocks
@@ -46,6 +58,25 @@ def hand_off(source, decoder, layout, num_tokens=97):
     return decoder.decode(num_tokens, prefill(source, num_tokens, layout), source)
 
 
-def is_right(layers, num_tokens=97, tail=0):
+def is_right(layers, num_tokens=97, tail=0, computed_in=None):
     assert layers, "the request failed"
-    return all(same_bytes(each, native(plain_blocks(each, len(each), num_tokens, tail))) for each in layers)
+    expected = (native(plain_blocks(each, len(each), num_tokens, tail, computed_in)) for each in layers)
+    return all(map(same_bytes, layers, expected))
+
+
+def metrics(node):
+    """The node's statistics so far, as Prometheus would show them without the engine's own labels."""
+    registry, connector = prometheus_client.CollectorRegistry(), type(node.worker)
+    kinds = (prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram)
+    kinds = {kind: functools.partial(kind, registry=registry) for kind in kinds}
+    exporter = connector.build_prom_metrics(node.scheduler.vllm_config, kinds, ["engine"], {0: ["0"]})
+    total = connector.build_kv_connector_stats()
+    for stats in node.stats:
+        data = msgspec.msgpack.decode(msgspec.msgpack.encode(pickle.loads(pickle.dumps(stats)).to_dict()))
+        total = total.aggregate(connector.build_kv_connector_stats(data))
+    exporter.observe(total.to_dict())
+    return {
+        " ".join([sample.name.removeprefix("vllm:"), *list(sample.labels.values())[1:]]): sample.value
+        for family in registry.collect()
+        for sample in family.samples
+    }

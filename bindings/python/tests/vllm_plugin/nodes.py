@@ -6,21 +6,17 @@ import os
 import socket
 import time
 import uuid
-from types import SimpleNamespace
 from unittest import mock
 
 import stand_in_host_buffer
-import torch
+from caches import BLOCKS, HEADS, Caches, Full
 from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as kv
-from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -29,7 +25,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvpack.vllm import register
 
-BLOCKS, HEADS = 64, 2
 LOOPBACK = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 kv_cache_utils.init_none_hash(sha256)
 
@@ -40,19 +35,6 @@ def write_model(directory):
     model |= {"hidden_size": 128, "num_attention_heads": HEADS, "max_position_embeddings": 1024}
     (directory / "config.json").write_text(json.dumps(model))
     return str(directory)
-
-
-class Attention(AttentionLayerBase):
-    def __init__(self, backend, spec, model_dtype):
-        self._backend, self._spec = backend, spec
-        self.impl = SimpleNamespace(kv_cache_dtype="auto")
-        self.isa = cpu_attn._get_attn_isa(model_dtype, spec.block_size, spec.head_size)
-
-    def get_attn_backend(self):
-        return self._backend
-
-    def get_kv_cache_spec(self, vllm_config):
-        return self._spec
 
 
 def reserve_port():
@@ -76,7 +58,8 @@ class Node:
         block_size=64,
         kernel_block_size=None,
         dims=(64, 64, 64),
-        window=None,
+        groups=None,
+        prefix_caching=True,
         shared_layer=False,
         connector="NixlConnector",
         host_buffer=False,
@@ -94,11 +77,12 @@ class Node:
                 kv_connector_extra_config={"enforce_handshake_compat": False, **extra},
             ),
         )
+        config.cache_config.enable_prefix_caching = prefix_caching
         config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
-        self.block_size, self.kernel_block_size = block_size, kernel_block_size or block_size
-        scheduler_caches, worker_caches = self._add_layers(config, backend, dims, window)
-        self.load_sizes = []
+        self.layers = Caches(config, backend, kernel_block_size, dims, groups or [Full()])
+        self.caches, self.block_size = self.layers.tensors, block_size
+        self.loaded_blocks, self.stats = [], []
         if shared_layer:
             self.caches["layers.9.attn"] = self.caches["layers.0.attn"]
 
@@ -121,42 +105,21 @@ class Node:
             stand_in_host_buffer.installed() if host_buffer else contextlib.nullcontext(),
         ):
             register()
-            self.worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, worker_caches)
+            self.worker = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, self.layers.for_worker
+            )
             self.worker.register_kv_caches(self.caches)
             self.worker.set_host_xfer_buffer_ops(copy_kv_blocks)
-            self.scheduler = Scheduler(config, scheduler_caches, StructuredOutputManager(config), block_size)
+            self.scheduler = Scheduler(
+                config,
+                self.layers.for_scheduler,
+                StructuredOutputManager(config),
+                self.layers.block_size,
+                hash_block_size=block_size,
+            )
         payloads = {(0, 0): self.worker.get_handshake_metadata()}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
         reservation.close()
-
-    def _add_layers(self, config, backend_name, dims, window):
-        dtype, kernel_block_size = config.model_config.dtype, self.kernel_block_size
-
-        class Backend(cpu_attn.CPUAttentionBackend):
-            get_name = staticmethod(lambda: backend_name)
-            get_supported_kernel_block_sizes = staticmethod(lambda *_: [kernel_block_size])
-
-        specs, self.caches = {}, {}
-        for index, dim in enumerate(dims):
-            name = f"layers.{index}.attn"
-            shape = {"block_size": self.block_size, "num_kv_heads": HEADS, "head_size": dim, "dtype": dtype}
-            spec = (
-                kv.SlidingWindowSpec(**shape, sliding_window=window)
-                if window
-                else kv.FullAttentionSpec(**shape)
-            )
-            specs[name] = spec
-            config.compilation_config.static_forward_context[name] = Attention(Backend, spec, dtype)
-            blocks = BLOCKS * self.block_size // kernel_block_size
-            self.caches[name] = torch.full(
-                (blocks, HEADS, kernel_block_size, 2 * dim), torch.nan, dtype=dtype
-            )
-
-        def with_spec(spec):
-            return kv.KVCacheConfig(BLOCKS, [], [kv.KVCacheGroupSpec(list(specs), spec)])
-
-        uniform = kv.UniformTypeKVCacheSpecs(self.block_size, specs)
-        return with_spec(spec), with_spec(spec if len(set(dims)) == 1 else uniform)
 
     def submit(self, num_tokens, transfer):
         """Prompts differ only in length, so that a longer one hits a shorter one's blocks."""
@@ -166,18 +129,20 @@ class Node:
         self.scheduler.add_request(request)
         return request
 
-    def step(self, model=lambda request, blocks: None):
+    def step(self, model=lambda request, tables: None):
         """One engine step, with `model` called for each request that runs. Gives the requests' outputs."""
         scheduled = self.scheduler.schedule()
         running = list(scheduled.num_scheduled_tokens)
         for request in running:
-            model(request, self.scheduler.kv_cache_manager.get_block_ids(request)[0])
-        loads = getattr(scheduled.kv_connector_metadata, "kvpack_num_tokens", {})
-        self.load_sizes += [num_tokens for num_tokens, _ in loads.values()]
+            model(request, self.scheduler.kv_cache_manager.get_block_ids(request))
+        loads = scheduled.kv_connector_metadata.reqs_to_recv.values()
+        self.loaded_blocks += [sum(map(len, load.local_block_ids)) for load in loads]
         self.worker.bind_connector_metadata(scheduled.kv_connector_metadata)
         self.worker.start_load_kv(None)
         self.worker.wait_for_save()
         results = self.worker.get_transfer_results(scheduled.finished_req_ids)
+        if stats := self.worker.get_kv_connector_stats():
+            self.stats.append(stats)
         transfers = KVConnectorOutput(
             finished_sending=results.finished_sending,
             finished_recving=results.finished_recving,
@@ -197,15 +162,9 @@ class Node:
 
     def prefill(self, num_tokens, write):
         """Has `write(cache, blocks, tokens so far)` fill each layer at each step, and gives the ticket."""
-        per_id = self.block_size // self.kernel_block_size
 
-        def model(_, ids):
-            for cache in self.caches.values():
-                write(
-                    cache,
-                    [block * per_id + part for block in ids for part in range(per_id)],
-                    request.num_computed_tokens,
-                )
+        def model(_, tables):
+            self.layers.write(tables, write, request.num_computed_tokens)
 
         request = self.submit(num_tokens, {"do_remote_decode": True})
         while not (outputs := self.step(model)):
@@ -219,6 +178,6 @@ class Node:
         while not request.is_finished():
             assert time.monotonic() < deadline, "the transfer never ended"
             source.step()
-            self.step(lambda _, blocks: seen.extend(cache[blocks] for cache in self.caches.values()))
+            self.step(lambda _, tables: seen.extend(self.layers.read(tables)))
             time.sleep(0.001)
         return None if request.status == RequestStatus.FINISHED_ERROR else seen

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from caches import Window
 from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, prefill
 
 import kvpack
+
+ROCM = GPU | {"backend": "ROCM_ATTN"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +26,7 @@ def test_any_length_after_any_prefix_cache_hit(node, peer, layout):
     source, decoder = node(**peer), node(block_size=128)
     for num_tokens, cached in [(1, 0), (127, 0), (128, 0), (161, 128), (256, 128), (513, 256), (513, 512)]:
         assert is_right(hand_off(source, decoder, layout, num_tokens), num_tokens), num_tokens
-        assert decoder.load_sizes[-1] == num_tokens - cached
+        assert decoder.loaded_blocks[-1] == -(-(num_tokens - cached) // 128)
 
 
 def test_each_peer_of_a_mixed_fleet_is_converted_its_own_way(node):
@@ -53,13 +56,13 @@ def test_an_announced_layout_is_converted(node, monkeypatch):
 
 def test_a_stated_layout_is_converted(node, log):
     assert is_right(hand_off(node(**STOCK_CPU), node(kvpack_peer_layout=OTHER_LAYOUT), OTHER_LAYOUT))
-    assert "assumes" not in log.text
+    assert "on trust" not in log.text
 
 
 @pytest.mark.parametrize(("dtype", "warns"), [("bfloat16", True), ("float16", False)])
 def test_warns_where_a_stock_peers_layout_is_an_assumption(node, log, dtype, warns):
     assert is_right(hand_off(node(**STOCK_CPU, dtype=dtype), node(dtype=dtype), "native"))
-    assert ("assumes that its CPU has this one's layout" in log.text) == warns
+    assert ("on trust: it does not run kvpack, so its layout is unknown" in log.text) == warns
 
 
 def test_a_backend_can_be_stated_to_be_plain(node):
@@ -67,7 +70,40 @@ def test_a_backend_can_be_stated_to_be_plain(node):
 
 
 @pytest.mark.parametrize(
-    "setting", ["kvpack_peer_layout", "kvpack_plain_backends", "kvpack_require_known_dtype"]
+    "name", ["TRITON_FLASH_ATTN", "TRITON_FLASHINFER", "FLASHINFER_TS", "ROCM_RDNA_ATTN"]
+)
+def test_backends_with_plain_rows(node, name):
+    assert is_right(hand_off(node(**GPU | {"backend": name}), node(kvpack="strict"), "plain"))
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_rocm_pages(node, block_size):
+    source, decoder = node(**ROCM, block_size=block_size), node()
+    for num_tokens in (1, 97, 200):
+        assert is_right(hand_off(source, decoder, "rocm", num_tokens), num_tokens), num_tokens
+
+
+def test_rocm_pages_are_not_divided_among_ranks(node, log):
+    source, decoder = node(**ROCM), node()
+    decoder.worker.connector_worker.world_size = 2
+    assert hand_off(source, decoder, "rocm") is None
+    assert "cannot divide the pages of ROCM_ATTN" in log.text
+
+
+@pytest.mark.parametrize(("sent", "own"), [("float16", "bfloat16"), ("bfloat16", "float16")])
+@pytest.mark.parametrize(
+    ("peer", "layout"),
+    [(GPU | {"block_size": 16}, "plain"), (STOCK_CPU, "native"), ({}, "native")],
+    ids=["gpu", "stock-cpu", "cpu"],
+)
+def test_another_dtype_is_rounded_where_the_setting_asks(node, peer, layout, sent, own):
+    layers = hand_off(node(**peer, dtype=sent), node(dtype=own, kvpack_convert_dtype=True), layout)
+    assert is_right(layers, computed_in=getattr(torch, sent))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["kvpack_peer_layout", "kvpack_plain_backends", "kvpack_require_known_dtype", "kvpack_convert_dtype"],
 )
 def test_a_bad_setting_is_an_error(node, setting):
     with pytest.raises(ValueError, match=f"{setting} is 'AMX'"):
@@ -106,7 +142,7 @@ def test_a_failed_conversion_fails_alone_and_leaves_no_nan(node, monkeypatch, lo
     assert is_right(hand_off(source, decoder, "plain"))
 
 
-HOOK, HYBRID, MLA = {"kvpack": "hook"}, {"window": 256}, {"backend": "CPU_MLA"}
+HOOK, HYBRID, MLA = {"kvpack": "hook"}, {"groups": [Window()]}, {"backend": "CPU_MLA"}
 
 
 @pytest.mark.parametrize(
@@ -118,10 +154,14 @@ HOOK, HYBRID, MLA = {"kvpack": "hook"}, {"window": 256}, {"backend": "CPU_MLA"}
         (GPU | {"block_size": 128, "kernel_block_size": 64}, HOOK, "counts in groups of 2"),
         ({"dtype": "float16"}, {}, "they hold float16, not bfloat16"),
         (STOCK_CPU, {"kvpack_peer_layout": "refuse"}, "it does not run kvpack"),
-        (GPU | {"backend": "ROCM_ATTN"}, {}, "its backend ROCM_ATTN is not in kvpack_plain_backends"),
+        (GPU | {"backend": "B12X"}, {}, "its backend B12X is not in kvpack_plain_backends"),
+        (GPU, {"enforce_handshake_compat": True}, '"enforce_handshake_compat": false'),
+        (GPU | {"dtype": "float32"}, {"kvpack_convert_dtype": True}, "they hold float32, not bfloat16"),
+        (GPU | {"dtype": "float16"}, HOOK | {"kvpack_convert_dtype": True}, "they hold float16"),
+        (ROCM, HOOK, "their layout is rocm"),
         (STOCK_CPU, {"backend": "FLASH_ATTN"}, "they are packed for CPU attention"),
-        (GPU | HYBRID, HYBRID, "vLLM would not pack them"),
-        (STOCK_CPU | HYBRID | {"block_size": 32}, HYBRID, "they hold 32 tokens, not 64"),
+        (GPU | HYBRID, HYBRID | HOOK, "vLLM would not pack them"),
+        (STOCK_CPU | HYBRID | {"block_size": 32}, HYBRID | HOOK, "they hold 32 tokens, not 64"),
         (GPU | {"block_size": 32}, HOOK, "vLLM may misplace blocks"),
         (GPU, HOOK | {"shared_layer": True}, "vLLM would pack twice"),
         (STOCK_CPU, HOOK | {"kvpack_peer_layout": OTHER_LAYOUT}, f"their layout is {OTHER_LAYOUT}"),
@@ -181,7 +221,7 @@ def test_a_layout_that_kvpack_does_not_know(node, monkeypatch, log):
 
 
 def test_a_hybrid_cache_is_taken_from_an_identical_cpu(node):
-    assert is_right(hand_off(node(**HYBRID), node(**HYBRID), "native"), tail=torch.nan)
+    assert is_right(hand_off(node(**HYBRID), node(**HYBRID, **HOOK), "native"), tail=torch.nan)
 
 
 @pytest.mark.parametrize("first", ["plain", "native"])

@@ -181,9 +181,11 @@ def test_registering_twice_changes_nothing_more():
     stock = connector()
     register()
     once = vars(CpuPlatform)["pack_kv_cache"]
+    extended = connector()
     register()
     assert vars(CpuPlatform)["pack_kv_cache"] is once is not STOCK
-    assert connector().__bases__ == (stock,)
+    assert connector() is extended is not stock
+    assert issubclass(extended, stock)
     assert connector(connector().__name__) is connector()
 
 
@@ -202,13 +204,10 @@ def test_a_misspelt_setting_is_an_error(monkeypatch):
         register()
 
 
-def test_an_unknown_release_keeps_its_connector(monkeypatch, log):
-    monkeypatch.setattr(vllm, "__version_tuple__", (0, 36, 0))
-    stock = connector()
+def test_an_untested_release_keeps_the_hook(monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
     register()
-    assert connector() is stock
     assert vars(CpuPlatform)["pack_kv_cache"] is not STOCK
-    assert "stays as it is" in log.text
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8_e4m3", "fp8_e5m2"])

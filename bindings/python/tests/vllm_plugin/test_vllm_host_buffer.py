@@ -71,7 +71,7 @@ def test_a_stock_decoder_reads_plain_blocks(node):
 @pytest.mark.parametrize("decoder", [STOCK_CPU, GPU], ids=["cpu", "gpu"])
 def test_a_decoder_without_kvpack_fails_the_handshake_with_a_packing_peer(node, log, decoder):
     assert hand_off(node(**BUFFERED, kvpack_send_layout=OWN_LAYOUT), node(**decoder), "plain") is None
-    assert "packed by kvpack_send_layout" in log.text
+    assert "expects same kv_cache_layout" in log.text
 
 
 def test_a_decoder_that_only_refuses_takes_its_own_layout_and_no_other(node, log):
@@ -102,7 +102,7 @@ def test_a_handshake_that_is_encoded_afresh_is_announced_again(node):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"kvpack_send_layout": "AMX"}, "must be 'plain' or in"),
+        ({"kvpack_send_layout": "AMX"}, "must be in .'plain',"),
         ({"backend": "ROCM_ATTN"}, "ROCM_ATTN backend is not known to hold plain rows"),
         ({"connector": "NixlPushConnector"}, "the connector pushes"),
         ({"dims": (72,)}, "value_dim to be a multiple of 16"),

@@ -9,6 +9,7 @@ from logging import Logger
 from pathlib import Path
 from queue import Queue
 
+import prometheus_client
 import pytest
 import torch
 import zmq
@@ -21,6 +22,7 @@ SOURCE = "".join(path.read_text() for path in Path(_internals.__file__).parent.g
 # What else the plugin handles. An attribute that is not theirs or its own counts as vLLM's.
 OTHER_TYPES = (str, list, set, dict, type, classmethod, partial, Queue, Logger, inspect.Signature)
 OTHER_TYPES += (inspect.BoundArguments, torch.Tensor, torch.Generator, zmq.Socket, kvpack.Backend)
+OTHER_TYPES += (prometheus_client.Counter,)
 
 
 def defines(owner, name):

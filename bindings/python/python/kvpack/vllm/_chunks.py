@@ -25,7 +25,7 @@ class _Tables:
         ranks = parallel_config.decode_context_parallel_size * parallel_config.prefill_context_parallel_size
         # The most tokens that a block of each group may stand for.
         groups = scheduler.kv_cache_config.kv_cache_groups
-        self._sizes = [ranks * group.kv_cache_spec.block_size for group in groups]
+        self._sizes = [ranks * cache_group.kv_cache_spec.block_size for cache_group in groups]
         self._tables: dict[str, list[list[int]]] = {}
 
     def save(self, stock: Callable[[Any, Any], None], metadata: Any, scheduler_output: Any) -> None:

@@ -3,103 +3,102 @@
 vLLM also goes by those names for its own checks and defaults, which a connector with a new name would lose.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
-from . import _chunks, _host_buffer, _internals
-from ._internals import logger
-from ._layers import Layer, packed_layers
-from ._peers import Gate, announce
-from ._receiver import Receiver, obstacle
+from . import _chunks, _internals
+from ._groups import Extent
+from ._handshake import announce
+from ._worker import attach, tolerating_change
 
-_NAMES = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 
 
-def install(convert: bool) -> None:
+def install(mode: str) -> None:
     # Loaders, so that a server without NIXL never imports it.
-    loaders = _internals.factory._registry
-    for name in _NAMES:
-        if getattr(loaders[name], "func", None) is not _load:
-            loaders[name] = partial(_load, loaders[name], convert)
+    with tolerating_change(mode):
+        loaders = _internals.factory._registry
+        for name in loaders.keys() & CONNECTORS:
+            if getattr(loaders[name], "func", None) is not _load:
+                loaders[name] = partial(_load, loaders[name], mode)
 
 
-def _load(load_stock: Callable[[], type], convert: bool) -> type:
-    return _subclass(load_stock(), convert)
+def _load(load_stock: Callable[[], type], mode: str) -> type:
+    return _subclass(load_stock(), mode)
 
 
 @cache
-def _subclass(stock: Any, convert: bool) -> type:
-    class Connector(stock):  # type: ignore[misc]
+def _subclass(stock: type, mode: str) -> type:
+    connector = _with_worker(stock, mode)
+    if mode != "untested":
+        connector = _with_scheduler(connector)
+    # MultiConnector looks its children up by class name.
+    connector.__name__ = stock.__name__
+    return connector
+
+
+def _with_worker(base: Any, mode: str) -> type:
+    class Connector(base):  # type: ignore[misc]
+        _announcement: dict[str, Any] | None = None
+
+        def register_kv_caches(self, kv_caches: Any) -> None:
+            super().register_kv_caches(kv_caches)
+            with tolerating_change(mode):
+                self._announcement = attach(self.connector_worker, mode)
+
+        def get_handshake_metadata(self) -> Any:
+            # Each time, since vLLM encodes it afresh after a sleep or a weight update.
+            payload = super().get_handshake_metadata()
+            if payload and self._announcement:
+                with tolerating_change(mode):
+                    announce(payload, self._announcement)
+            return payload
+
+    return Connector
+
+
+def _with_scheduler(base: Any) -> type:
+    """The scheduler alone knows which tokens a transfer is for, and it passes the workers' statistics on."""
+    from ._metrics import Prometheus, Stats  # which imports NIXL
+
+    class Connector(base):  # type: ignore[misc]
         def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
             super().__init__(vllm_config, role, kv_cache_config)
-            # For each request: the tokens to load, and all that it has.
-            self._num_tokens: dict[str, tuple[int, int]] = {}
-            self._announced: list[Layer] = []
+            self._extents: dict[str, Extent] = {}
+            self._has_stepped = False
             if self.connector_scheduler:
                 _chunks.install(self.connector_scheduler)
+            else:
+                self.connector_worker.xfer_stats = Stats()
 
-        # In the scheduler, which alone knows how many tokens a transfer is for.
+        def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+            request.kvpack_cached_tokens = num_computed_tokens
+            return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
         def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
             super().update_state_after_alloc(request, blocks, num_external_tokens)
             if num_external_tokens:
-                self._num_tokens[request.request_id] = num_external_tokens, request.num_tokens
+                end = request.kvpack_cached_tokens + num_external_tokens
+                table_lengths = [len(table) for table in blocks.get_block_ids()]
+                self._extents[request.request_id] = Extent(end, request.num_tokens, table_lengths)
 
         def build_connector_meta(self, scheduler_output: Any) -> Any:
             metadata = super().build_connector_meta(scheduler_output)
-            metadata.kvpack_num_tokens, self._num_tokens = self._num_tokens, {}
+            metadata.kvpack_extents, self._extents = self._extents, {}
+            self._has_stepped = True
             return metadata
 
-        # In each worker.
+        def has_pending_push_work(self) -> bool:
+            # Statistics travel only with a step. An empty one shows the info gauge before any request.
+            return not self._has_stepped or bool(super().has_pending_push_work())
 
-        def register_kv_caches(self, kv_caches: Any) -> None:
-            super().register_kv_caches(kv_caches)
-            layers = packed_layers(self.connector_worker)
-            self._announced = _host_buffer.install(self.connector_worker, convert) or layers
-            _attach(self.connector_worker, layers, convert)
+        @classmethod
+        def build_kv_connector_stats(cls, data: Any = None) -> Any:
+            return Stats(data or {})
 
-        def get_handshake_metadata(self) -> Any:
-            # Each time, since vLLM may have encoded it afresh.
-            if self.connector_worker.xfer_handshake_metadata:
-                announce(self.connector_worker, self._announced)
-            return super().get_handshake_metadata()
+        @classmethod
+        def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> Any:
+            return Prometheus(*args, **kwargs)
 
-    # MultiConnector looks its children up by class name.
-    Connector.__name__ = stock.__name__
     return Connector
-
-
-def _attach(worker: Any, layers: list[Layer], convert: bool) -> None:
-    """Replaces methods on the worker itself, since vLLM's connector offers no way to give it a subclass."""
-    # A GPU that pushes shakes hands too, but with the server that is to read, which decides for itself.
-    if not layers and worker._TRANSFER_MODE != "pull":
-        return
-    reason = layers and (obstacle(worker, layers) if convert else "KVPACK_VLLM is hook")
-    if reason:
-        logger.info("kvpack only refuses the peers that vLLM's connector would get wrong, since %s", reason)
-    receiver = Receiver(worker, layers) if layers and not reason else None
-    gate = Gate(worker, layers, converts=receiver is not None)
-
-    def handshake(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(stock).bind(*args, **kwargs)
-        bound.apply_defaults()
-        call = SimpleNamespace(**bound.arguments)
-        peer, layouts = gate.admit(call)
-        if receiver:
-            receiver.expect(call.expected_engine_id, peer, layouts)
-        return stock(*args, **kwargs)
-
-    worker._nixl_handshake = partial(handshake, worker._nixl_handshake)
-    worker.add_remote_agent = partial(gate.add_agent, worker.add_remote_agent)
-    if receiver:
-        worker.add_remote_agent = partial(receiver.add_agent, worker.add_remote_agent)
-        worker._cleanup_remote_engine = partial(receiver.forget, worker._cleanup_remote_engine)
-        worker.start_load_kv = partial(receiver.start, worker.start_load_kv)
-        worker._read_blocks_for_req = partial(receiver.read, worker._read_blocks_for_req)
-        worker.get_transfer_results = partial(receiver.finish, worker.get_transfer_results)
-        # The conversion includes both.
-        worker.post_process_device_kv_on_receive = lambda *_, **__: None
-        worker.post_process_device_kv_on_receive_heterogeneous_attn = lambda *_, **__: None

@@ -9,25 +9,24 @@ from kvpack import _device
 from kvpack._device.registration import register
 
 from ._internals import logger
-from ._layers import LAYOUTS, Layer, element_type
-from ._peers import plain_backends
+from ._layers import Layer, element_type, own_dtypes
+from ._settings import Settings
 
 _SETTING = "kvpack_send_layout"
 # For the staged way. A GPU worker is forked, so it has no OpenMP team.
 _THREADS = 16
 
 
-def install(worker: Any, convert: bool) -> list[Layer]:
+def install(worker: Any, reason_not_to: str | None) -> list[Layer]:
     """Gives the layers that this server sends packed."""
-    layout = worker.kv_transfer_config.get_from_extra_config(_SETTING, "plain")
-    if layout not in ("plain", *LAYOUTS):
-        raise ValueError(f"{_SETTING} is {layout!r}, and must be 'plain' or in {LAYOUTS}")
-    if not (convert and worker.use_host_buffer):
+    settings = Settings(worker)
+    layout = settings.send_layout
+    if reason_not_to or not worker.use_host_buffer:
         if layout != "plain":
-            reason = "this server has no host buffer" if convert else "KVPACK_VLLM is hook"
+            reason = reason_not_to or "this server has no host buffer"
             logger.warning("%s has no effect, since %s", _SETTING, reason)
         return []
-    if layout != "plain" and (obstacle := _obstacle(worker)):
+    if layout != "plain" and (obstacle := _obstacle(worker, settings)):
         raise ValueError(f"{_SETTING} is {layout!r}, but {obstacle}")
     try:
         saver = _Saver(worker, layout)
@@ -39,19 +38,19 @@ def install(worker: Any, convert: bool) -> list[Layer]:
 
     set_copy = worker.set_host_xfer_buffer_ops
     worker.set_host_xfer_buffer_ops = lambda stock: set_copy(saver.in_place_of(stock))
-    dtype = element_type(worker.vllm_config.model_config.dtype, worker.vllm_config.cache_config.cache_dtype)
+    dtype = element_type(*own_dtypes(worker))
     names = worker._layer_specs if layout != "plain" else []
     return [Layer(name, worker.host_xfer_buffers[name], dtype, layout) for name in names]
 
 
-def _obstacle(worker: Any) -> str | None:
+def _obstacle(worker: Any, settings: Settings) -> str | None:
     """Why this server cannot send packed blocks, if it cannot."""
     if worker._TRANSFER_MODE != "pull":
         return "the connector pushes"
     if worker.host_buffer_kv_cache_layout != "LBHNC":
         return f"the host buffer is {worker.host_buffer_kv_cache_layout}, and packed blocks need LBHNC"
     for backend in worker.attn_backends:
-        if backend.get_name() not in plain_backends(worker):
+        if backend.get_name() not in (*settings.plain_backends, *settings.trusted_backends):
             return f"the {backend.get_name()} backend is not known to hold plain rows of keys and values"
     for name, spec in worker._layer_specs.items():
         if worker.use_mla or worker.device_kv_caches[name].shape[-1] != 2 * spec.head_size:

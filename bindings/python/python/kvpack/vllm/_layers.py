@@ -9,11 +9,13 @@ import torch
 import kvpack
 
 from . import _internals
-from ._internals import logger, vllm
+from ._internals import current_platform, logger, vllm
 
 CPU_BACKEND = "CPU_ATTN"
 # Those that CPU attention reads.
 LAYOUTS = ("vec", "amx", "amx-fp8", "bfmmla")
+# Recurrent state that a CPU holds as a GPU does. GDN's has the same shape on both, but is transposed.
+_PORTABLE_STATES = ("MAMBA2_ATTN",)
 _FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 # A second head shows whether tiles are still where they were.
@@ -35,14 +37,39 @@ def element_type(model_dtype: object, kv_cache_dtype: str) -> str:
     return _FP8_DTYPES.get(name, name)
 
 
+def own_dtypes(worker: Any) -> tuple[str, str]:
+    return str(worker.vllm_config.model_config.dtype), worker.vllm_config.cache_config.cache_dtype
+
+
+def layer_backends(worker: Any) -> dict[str, str]:
+    """Of each transferred layer."""
+    modules = worker.vllm_config.compilation_config.static_forward_context
+    return {
+        name: attention.get_attn_backend().get_name()
+        for name in worker._layer_specs
+        if hasattr(attention := modules.get(name), "get_attn_backend")
+    }
+
+
+def state_forms(worker: Any) -> dict[str, str]:
+    """How each recurrent layer holds its state, in words that are equal only where the bytes are."""
+    forms, backends = {}, layer_backends(worker)
+    for name, spec in worker._layer_specs.items():
+        if isinstance(spec, _internals.specs.MambaSpec):
+            dtypes = " and ".join(element_type(dtype, "auto") for dtype in spec.dtypes)
+            is_apart = current_platform.is_cpu() and backends[name] not in _PORTABLE_STATES
+            forms[name] = f"{backends[name]}'s in {dtypes}" + (" in a CPU's order" if is_apart else "")
+    return forms
+
+
 def packed_layers(worker: Any) -> list[Layer]:
     """The transferred layers that are read in packed order: not MLA, not Mamba, and none on a GPU."""
     model_dtype, layers = worker.vllm_config.model_config.dtype, []
-    for name, spec in worker._layer_specs.items():
-        attention = worker.vllm_config.compilation_config.static_forward_context.get(name)
-        backend = hasattr(attention, "get_attn_backend") and attention.get_attn_backend().get_name()
+    for name, backend in layer_backends(worker).items():
         if backend != CPU_BACKEND:
             continue
+        spec = worker._layer_specs[name]
+        attention = worker.vllm_config.compilation_config.static_forward_context[name]
         cache, kv_cache_dtype = worker.device_kv_caches[name], attention.impl.kv_cache_dtype
         layout = None
         # vLLM's CPU attention halves each row, so it has no layout for keys and values of different sizes.

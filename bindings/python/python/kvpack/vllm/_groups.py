@@ -1,0 +1,133 @@
+"""vLLM's cache groups, each with its own block table, and which of a peer's blocks fill a request's."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from . import _internals
+from ._handshake import Peer, Refusal
+from ._layers import LAYOUTS, Layer, state_forms
+
+# vLLM's id for a block that a window has left behind.
+_NULL = 0
+_SAME_PROMPT = "have the router send both servers the same prompt"
+
+
+class Extent(NamedTuple):
+    """What the scheduler knows of a transfer."""
+
+    end: int  # the token after its last
+    request_tokens: int
+    table_lengths: list[int]  # in each of the cache's groups, transferred or not
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    index: int  # among all the cache's groups
+    layers: list[Layer]  # none if it holds recurrent state
+    block_size: int
+    window: int | None
+
+
+def obstacle(worker: Any, layers: list[Layer]) -> str | None:
+    """Why kvpack cannot convert for this worker, if it cannot."""
+    if worker._TRANSFER_MODE != "pull":
+        return "the connector pushes"
+    specs = _internals.specs
+    by_token = (specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.ChunkedLocalAttentionSpec)
+    known = {layer.name for layer in layers if isinstance(worker._layer_specs[layer.name], by_token)}
+    if others := worker._layer_specs.keys() - known - state_forms(worker).keys():
+        return f"the cache of {min(others)} is of a kind that kvpack does not know"
+    if worker._physical_blocks_per_logical_kv_block != 1:
+        return "the scheduler's block size is not the kernel's"
+    if any(layer.layout not in LAYOUTS for layer in layers):
+        return "vLLM reads a layout that kvpack does not know"
+    return None
+
+
+def groups_of(worker: Any, layers: list[Layer]) -> list[Group]:
+    groups, kv_cache_config = [], worker.kv_cache_config
+    for index in kv_cache_config.transfer_group_ids:
+        cache_group = kv_cache_config.kv_cache_groups[index]
+        own = [layer for layer in layers if layer.name in cache_group.layer_names]
+        spec = worker._layer_specs[own[0].name] if own else None
+        # With the hybrid manager off, a layer's spec is full attention's, though it still names a window.
+        window = spec.sliding_window if isinstance(spec, _internals.specs.SlidingWindowSpec) else None
+        groups.append(Group(index, own, cache_group.kv_cache_spec.block_size, window))
+    return groups
+
+
+class Pairing:
+    """One peer's blocks against this server's. NIXL fills each of these with `ratio` whole ones of those."""
+
+    def __init__(self, worker: Any, groups: list[Group], peer: Peer) -> None:
+        self._groups, self._peer = groups, peer
+        self.ratio, rest = divmod(worker.block_size, peer.block_size)
+        # vLLM finds a peer's recurrent state by its ids, so it must then be left to expand them itself.
+        self.blocks_per_id = 1 if all(group.layers for group in groups) else peer.blocks_per_id
+        if rest:
+            cause = (
+                f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {worker.block_size} "
+            )
+            remedy = "make this server's --block-size a multiple of the peer's"
+            raise Refusal(peer, "block_size", cause + "with whole ones", remedy)
+
+        caches_prefixes = worker.vllm_config.cache_config.enable_prefix_caching
+        remedy = "give both the same --block-size"
+        for group in filter(lambda group: group.layers, groups):
+            if group.block_size % self.ratio or (
+                peer.blocks_per_id > 1 and group.block_size != worker.block_size
+            ):
+                raise Refusal(peer, "block_size", "NIXL would cut the blocks of one group in two", remedy)
+            peer_size = group.block_size // self.ratio * peer.blocks_per_id
+            # The part of a block that is before the window would never arrive, yet be cached for others.
+            if (
+                group.window
+                and peer_size % group.block_size
+                and (caches_prefixes or group.window <= peer_size)
+            ):
+                cause = f"it frees a sliding window's past in blocks of {peer_size}, not {group.block_size}"
+                raise Refusal(
+                    peer, "block_size", cause, f"{remedy}, or this server --no-enable-prefix-caching"
+                )
+        if self.blocks_per_id > 1 and caches_prefixes:
+            cause = f"vLLM cannot cache a Mamba hybrid's blocks that the peer counts in {peer.blocks_per_id}s"
+            raise Refusal(peer, "block_size", cause, "give this server --no-enable-prefix-caching")
+
+    def peer_blocks(self, extent: Extent, blocks: list[list[int]], remote: Any) -> list[list[int]]:
+        """In each group, the peer's blocks from the start of this request's `blocks` to its last token."""
+        peer, end, held = self._peer, extent.end, remote.num_tokens  # which a router may drop
+        if len(remote.block_ids) != len(self._groups):
+            cause = f"it has {len(remote.block_ids)} cache groups, not {len(self._groups)}"
+            raise Refusal(peer, "layout", cause, "give --disable-hybrid-kv-cache-manager to both or neither")
+        # vLLM computes a request's last token again, so its slot must arrive but need not be filled.
+        if held is not None and held < min(end, extent.request_tokens - 1):
+            raise Refusal(peer, "length", f"it holds at most {held} of {end} tokens", _SAME_PROMPT)
+        if held not in (None, end) and not all(group.layers for group in self._groups):
+            raise Refusal(peer, "length", f"its recurrent state is of {held} tokens, not {end}", _SAME_PROMPT)
+        return [
+            self._in_group(group, extent, len(own), ids, held or end) if group.layers else ids
+            for group, own, ids in zip(self._groups, blocks, remote.block_ids, strict=True)
+        ]
+
+    def _in_group(self, group: Group, extent: Extent, count: int, ids: list[int], held: int) -> list[int]:
+        peer, end, size = self._peer, extent.end, group.block_size // self.ratio
+        per_id, table_length = peer.blocks_per_id, extent.table_lengths[group.index]
+        if table_length != -(-end // group.block_size):
+            cause = f"{table_length} blocks were allocated for {end} tokens"
+            raise Refusal(peer, "error", cause, "report this as a bug")
+
+        # A window's list is clipped to its tail, so its last block places it.
+        clipped = max(0, -(-held // (size * per_id)) - len(ids)) if group.window else 0
+        table = [_NULL] * clipped + list(ids)
+        if (room := len(table) * per_id * size) < end:
+            raise Refusal(peer, "length", f"it holds at most {min(room, held)} of {end} tokens", _SAME_PROMPT)
+        places = range((table_length - count) * self.ratio, -(-end // size))
+        found = [table[at // per_id] * per_id + at % per_id for at in places if table[at // per_id] != _NULL]
+
+        if missing := len(places) - len(found):
+            first_found = (places.start + missing) * size
+            if not (group.window and missing < self.ratio and first_found <= end - group.window + 1):
+                raise Refusal(peer, "length", f"it has freed blocks that {end} tokens need", _SAME_PROMPT)
+            # Attention gives no weight to what is before the window, so any numbers do, but NaN does not.
+            found = found[:1] * missing + found
+        return [block // self.blocks_per_id for block in found[:: self.blocks_per_id]]

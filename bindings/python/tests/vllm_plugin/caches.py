@@ -1,0 +1,121 @@
+"""A node's layers and caches, in groups that share tensors as vLLM's hybrid cache manager has them."""
+
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+
+BLOCKS, HEADS = 64, 2
+
+
+@dataclass(frozen=True)
+class Full:
+    scale: int = 1  # blocks so many times longer, of heads as many times narrower
+    backend: str | None = None  # in place of the node's
+
+    def spec(self, **shape):
+        return kv.FullAttentionSpec(**shape)
+
+
+@dataclass(frozen=True)
+class Window(Full):
+    tokens: int = 150
+
+    def spec(self, **shape):
+        return kv.SlidingWindowSpec(**shape, sliding_window=self.tokens)
+
+
+class Chunks(Full):
+    def spec(self, **shape):
+        return kv.ChunkedLocalAttentionSpec(**shape, attention_chunk_size=256)
+
+
+@dataclass(frozen=True)
+class State(Full):
+    backend: str = "MAMBA2_ATTN"
+    dtype: torch.dtype = torch.float32
+
+    def spec(self, **shape):
+        return kv.MambaSpec(
+            block_size=1024,
+            shapes=((96, 3), (2, 16, 16)),
+            dtypes=(shape["dtype"], self.dtype),
+            page_size_padded=kv.FullAttentionSpec(**shape).page_size_bytes,
+            mamba_type=MambaAttentionBackendEnum[self.backend.replace("2_ATTN", "2")],
+        )
+
+
+class Attention(AttentionLayerBase):
+    def __init__(self, backend, spec, isa):
+        self._backend, self._spec, self.isa = backend, spec, isa
+        self.impl = SimpleNamespace(kv_cache_dtype="auto")
+
+    def get_attn_backend(self):
+        return self._backend
+
+    def get_kv_cache_spec(self, vllm_config):
+        return self._spec
+
+
+def backend_named(name, kernel_block_size):
+    class Backend(cpu_attn.CPUAttentionBackend):
+        get_name = staticmethod(lambda: name)
+        full_cls_name = staticmethod(lambda: name)
+        if kernel_block_size:
+            get_supported_kernel_block_sizes = staticmethod(lambda *_: [kernel_block_size])
+        else:
+            get_supported_kernel_block_sizes = staticmethod(lambda *_: [cpu_attn.MultipleOf(16)])
+
+    return Backend
+
+
+class Caches:
+    """Each group has a layer for each of `dims`. What nobody has written is NaN."""
+
+    def __init__(self, config, backend, kernel_block_size, dims, groups):
+        dtype, block_size = config.model_config.dtype, config.cache_config.block_size
+        self._per_id = block_size // (kernel_block_size or block_size)
+        pages = [torch.full((BLOCKS, HEADS * block_size * 2 * dim), torch.nan, dtype=dtype) for dim in dims]
+        self.tensors, self._specs = {}, [{} for _ in groups]
+        for index, (dim, page) in enumerate(zip(dims, pages, strict=True)):
+            for position, group in enumerate(groups):
+                name, size = f"layers.{index * len(groups) + position}.attn", block_size * group.scale
+                shape = {"block_size": size, "num_kv_heads": HEADS, "head_size": dim // group.scale}
+                spec = self._specs[position][name] = group.spec(**shape, dtype=dtype)
+                isa = cpu_attn._get_attn_isa(dtype, size, shape["head_size"])
+                named = backend_named(group.backend or backend, kernel_block_size)
+                config.compilation_config.static_forward_context[name] = Attention(named, spec, isa)
+                tiles = (-1, HEADS, size // self._per_id, 2 * shape["head_size"])
+                self.tensors[name] = page if isinstance(group, State) else page.view(tiles)
+
+        self.block_size = math.lcm(*(spec.block_size for specs in self._specs for spec in specs.values()))
+
+        def with_specs(of_group):
+            groups = [kv.KVCacheGroupSpec(list(specs), of_group(specs)) for specs in self._specs]
+            return kv.KVCacheConfig(BLOCKS, [], groups)
+
+        self.for_scheduler = self.for_worker = with_specs(lambda specs: next(iter(specs.values())))
+        if len(set(dims)) > 1:
+            self.for_worker = with_specs(lambda specs: kv.UniformTypeKVCacheSpecs(block_size, specs))
+
+    def _layers(self, tables):
+        for specs, table in zip(self._specs, tables, strict=True):
+            for name, spec in specs.items():
+                yield self.tensors[name], spec, table
+
+    def write(self, tables, write, computed):
+        for cache, spec, table in self._layers(tables):
+            if isinstance(spec, kv.MambaSpec):
+                cache[table] = computed
+            else:
+                parts = range(self._per_id)
+                write(cache, [block * self._per_id + part for block in table for part in parts], computed)
+            cache[: self._per_id if cache.dim() > 2 else 1] = torch.nan  # the null block
+
+    def read(self, tables):
+        return [cache[table] for cache, _, table in self._layers(tables)]

@@ -1,0 +1,189 @@
+"""Caches in several groups: sliding windows, and attention beside recurrent state."""
+
+import pytest
+import torch
+from caches import Chunks, Full, State, Window
+from hand_offs import GPU, STOCK_CPU, hand_off, is_right, native, plain_blocks, prefill
+
+import kvpack
+
+GEMMA = {"groups": [Window(), Window(), Full()]}
+MAMBA, GDN = (
+    {"groups": [State(backend=name), Full()], "prefix_caching": False} for name in ("MAMBA2_ATTN", "GDN_ATTN")
+)
+ANNOUNCING_GPU = GPU | {"kvpack": "on"}
+
+
+def window_is_right(layers, num_tokens, first_token):
+    """Exact from `first_token` on, with a zeroed tail, and without NaN anywhere in that token's block."""
+    assert layers, "the request failed"
+    for layer in layers:
+        _, _, block_size, row = layer.shape
+        layout = kvpack.vllm_layout(layer.dtype, block_size=block_size, key_dim=row // 2)
+        found, expected = layer.clone(), native(plain_blocks(layer, len(layer), num_tokens, 0))
+        kvpack.unpack([found, expected], range(len(layer)), layout=layout)
+        found, expected = (blocks.transpose(1, 2).flatten(0, 1) for blocks in (found, expected))
+        start = max(0, first_token)
+        if not (
+            found[start:].equal(expected[start:]) and found[start - start % block_size :].isfinite().all()
+        ):
+            return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("peer", "layout", "own"),
+    [
+        (GPU, "plain", {}),
+        (GPU | {"block_size": 128, "kernel_block_size": 16}, "plain", {}),
+        (GPU | {"block_size": 16}, "plain", {"prefix_caching": False}),
+        ({"block_size": 32}, "native", {"prefix_caching": False}),
+        (STOCK_CPU, "native", {}),
+    ],
+    ids=["gpu", "gpu-128-in-kernel-blocks-of-16", "gpu-16", "cpu-32", "stock-cpu"],
+)
+def test_prompts_shorter_and_longer_than_the_window(node, peer, layout, own):
+    source, decoder = node(**peer, **GEMMA), node(**own, **GEMMA)
+    for num_tokens in (1, 97, 150, 213, 214, 256, 290):
+        layers = hand_off(source, decoder, layout, num_tokens)
+        assert window_is_right(layers[:6], num_tokens, num_tokens - 149), num_tokens
+        assert is_right(layers[6:], num_tokens), num_tokens
+    # The last 290 tokens either hit the 256 before them, or need three blocks of each window and all five.
+    assert decoder.loaded_blocks[-1] == (3 if own.get("prefix_caching", True) else 3 + 3 + 5)
+
+
+def test_groups_with_different_block_sizes(node):
+    layers = {"groups": [Window(scale=2), Full()], "dims": (128,)}
+    source, decoder = node(**GPU, **layers), node(**layers)
+    for num_tokens in (65, 400, 530):
+        window, full = hand_off(source, decoder, "plain", num_tokens)
+        assert window_is_right([window], num_tokens, num_tokens - 149), num_tokens
+        assert is_right([full], num_tokens), num_tokens
+
+
+def test_chunked_local_attention(node):
+    layers = {"groups": [Chunks(), Full()], "dims": (64,)}
+    chunks, full = hand_off(node(**GPU, **layers), node(**layers), "plain", 400)
+    assert window_is_right([chunks], 400, 256)
+    assert is_right([full], 400)
+
+
+def test_each_layer_arrives_as_its_own_backend_holds_it(node, log):
+    source = node(**ANNOUNCING_GPU, groups=[Full(), Window(backend="B12X")])
+    assert hand_off(source, node(groups=[Full(), Window()]), "plain") is None
+    assert "its backend B12X" in log.text
+
+
+def test_a_window_is_placed_when_a_router_drops_the_token_count(node):
+    source = node(**GPU, groups=[Window()])
+    ticket = prefill(source, 400, "plain")
+    del ticket["remote_num_tokens"]
+    assert window_is_right(node(groups=[Window()]).decode(400, ticket, source), 400, 251)
+
+
+@pytest.mark.parametrize(
+    ("prefilled", "reason"),
+    [(300, "it holds at most 300 of 400"), (600, "it has freed blocks that 400 tokens")],
+)
+def test_a_window_of_other_tokens_is_refused(node, log, prefilled, reason):
+    source = node(**GPU, groups=[Window()])
+    assert node(groups=[Window()]).decode(400, prefill(source, prefilled, "plain"), source) is None
+    assert reason in log.text
+
+
+def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
+    assert hand_off(node(**GPU, **GEMMA, block_size=16), node(**GEMMA), "plain") is None
+    assert "frees a sliding window's past in blocks of 16, not 64" in log.text
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "peer", "layout"),
+    [
+        (MAMBA, ANNOUNCING_GPU, "plain"),
+        (MAMBA, ANNOUNCING_GPU | {"block_size": 32}, "plain"),
+        (MAMBA, ANNOUNCING_GPU | {"block_size": 128, "kernel_block_size": 32}, "plain"),
+        (GDN, {}, "native"),
+    ],
+    ids=["gpu", "gpu-32", "gpu-128-in-kernel-blocks-of-32", "gdn-cpu"],
+)
+def test_attention_is_converted_and_state_is_left_alone(node, hybrid, peer, layout):
+    source, decoder = node(**peer, **hybrid), node(**hybrid, kvpack="strict")
+    for num_tokens in (30, 65, 200):
+        layers = hand_off(source, decoder, layout, num_tokens)
+        # The decoder computes the last token itself, into a block that may be new.
+        assert is_right([layer[: -(-(num_tokens - 1) // 64)] for layer in layers[3:]], num_tokens - 1)
+        assert all((state[0, :1312] == num_tokens - 1).all() for state in layers[:3])
+
+
+def test_a_gpus_gdn_state_is_refused(node, monkeypatch, log):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvpack.vllm._layers.current_platform.is_cpu", lambda: False)
+        source = node(**ANNOUNCING_GPU, **GDN)
+    assert hand_off(source, node(**GDN), "plain") is None
+    assert "not GDN_ATTN's in bfloat16 and float32 in a CPU's order" in log.text
+
+
+def test_a_cpu_holds_gdn_state_transposed():
+    """A GPU's kernels index it by value channel, then key channel."""
+    from vllm import _custom_ops as ops
+
+    key, value = (torch.eye(32, dtype=torch.bfloat16)[channel].view(1, 1, 1, 32) for channel in (3, 7))
+    state, zero, ids = torch.zeros(1, 1, 32, 32), torch.zeros(1, 1, dtype=key.dtype), torch.arange(2).int()
+    if not hasattr(torch.ops._C, "fused_sigmoid_gating_delta_rule_update_cpu"):
+        pytest.skip("vLLM's build for this CPU has no GDN op")
+    ops.fused_sigmoid_gating_delta_rule_update_cpu(
+        torch.zeros(1), zero[0], key, key, value, zero, zero, state, ids[:1], ids, True
+    )
+    assert state.nonzero().tolist() == [[0, 0, 3, 7]]
+
+
+ATTENTION_FIRST = MAMBA | {"groups": [Full(), State()]}
+HALF_STATE = {"groups": [Full(), State(dtype=torch.bfloat16)]}
+FP16 = {"dtype": "float16"}
+UNTELLING = "it names only the backend of its recurrent layers"
+
+
+@pytest.mark.parametrize(
+    ("peer", "own", "reason"),
+    [
+        (GPU | MAMBA, MAMBA, UNTELLING),
+        (GPU | MAMBA, MAMBA | {"kvpack_peer_layout": "vec"}, UNTELLING),
+        (GPU | MAMBA | FP16, MAMBA | FP16 | {"kvpack_peer_layout": "refuse"}, UNTELLING),
+        (GPU | MAMBA, MAMBA | {"kvpack": "hook", "kvpack_peer_layout": "vec"}, UNTELLING),
+        (ANNOUNCING_GPU | MAMBA, MAMBA | {"kvpack": "hook"}, "vLLM would not pack them"),
+        (STOCK_CPU | MAMBA, ANNOUNCING_GPU | MAMBA, UNTELLING),
+        (MAMBA, ANNOUNCING_GPU | MAMBA, "they are packed for CPU attention"),
+        (GPU | ATTENTION_FIRST, ATTENTION_FIRST, "it does not say how it holds its recurrent state"),
+        (STOCK_CPU | ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
+        (ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "is MAMBA2_ATTN's in bfloat16 and bfloat16, not"),
+        (
+            ANNOUNCING_GPU | MAMBA | FP16,
+            MAMBA | {"kvpack_convert_dtype": True},
+            "in float16 and float32, not",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(node, log, peer, own, reason):
+    assert hand_off(node(**peer), node(**own), "plain") is None
+    assert reason in log.text
+
+
+def test_a_state_of_more_tokens_is_refused(node, log):
+    source = node(**MAMBA)
+    assert node(**MAMBA).decode(90, prefill(source, 97, "native"), source) is None
+    assert "its recurrent state is of 96 tokens, not 89" in log.text
+
+
+@pytest.mark.parametrize(
+    ("peer", "own"), [(ANNOUNCING_GPU, {}), (GPU, {"kvpack_plain_backends": ["MAMBA2_ATTN"]})]
+)
+def test_a_gpu_decoder_takes_a_gpu(node, peer, own):
+    *_, layer = hand_off(node(**peer, **MAMBA), node(**ANNOUNCING_GPU, **MAMBA, **own), "plain", 129)
+    assert layer[:2].equal(plain_blocks(layer, 2, 128, 0))
+
+
+def test_a_stock_cpu_is_taken_on_trust_where_its_first_layer_is_attention(node, log):
+    layers = hand_off(node(**STOCK_CPU, **ATTENTION_FIRST), node(**ATTENTION_FIRST), "native")
+    assert is_right(layers[:3], 96)
+    assert "does not say how it holds its recurrent state. To be sure" in log.text
