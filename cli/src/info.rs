@@ -23,7 +23,18 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args, host: &Host) -> Result<()> {
+/// What the Python package knows of the vLLM beside it.
+#[derive(Debug)]
+pub struct Vllm {
+    /// Its version, if there is one.
+    pub installed: Option<String>,
+    /// Whether the plugin supports that version.
+    pub supported: bool,
+    /// The releases that the plugin supports, in words.
+    pub releases: String,
+}
+
+pub fn run(args: &Args, host: &Host, vllm: Option<&Vllm>) -> Result<()> {
     let (block_size, head_dim) = (args.block_size.get().into(), args.head_dim.get().into());
     let layouts = [Bf16, F16, F32].into_iter().flat_map(|model| {
         let shape = Shape::unpaged(block_size, 1, head_dim);
@@ -38,6 +49,10 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
         let mut record = host.record();
         record["vllm"] =
             json!({"block_size": block_size, "head_dim": head_dim, "layouts": Vec::from_iter(layouts)});
+        if let Some(Vllm { installed, supported, releases }) = vllm {
+            record["vllm"]["support"] =
+                json!({"installed": installed, "supported": supported, "releases": releases});
+        }
         return Ok(writeln!(out, "{record:#}")?);
     }
 
@@ -47,6 +62,14 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
             None => writeln!(out, "{}: available", label(*backend))?,
             Some(reason) => writeln!(out, "{backend}: not available: {reason}")?,
         }
+    }
+    if let Some(Vllm { installed, supported, releases }) = vllm {
+        let state = match installed {
+            Some(version) if *supported => format!("{version} is supported"),
+            Some(version) => format!("{version} is not supported"),
+            None => "not installed".to_owned(),
+        };
+        writeln!(out, "\nvLLM: {state} (kvpack supports {releases})")?;
     }
     writeln!(out, "\nWhat vLLM reads here, at block size {block_size} and head size {head_dim}:")?;
     writeln!(out, "  model  cache     layout")?;

@@ -19,6 +19,7 @@ mod openmp;
 mod pack;
 mod pages;
 mod plans;
+mod program;
 mod scale;
 mod tensor;
 mod threads;
@@ -37,6 +38,7 @@ mod _native {
         device::Batch,
         engine::{heads_of_rank, vllm_layout},
         pack::{pack, unpack},
+        program::run_program,
         vllm_op::reshape_and_cache,
     };
 

@@ -3,6 +3,7 @@
 mod args;
 mod figures;
 
+use std::ffi::OsString;
 use std::io::{Write, stderr, stdout};
 use std::time::SystemTime;
 
@@ -15,7 +16,7 @@ use crate::progress::Progress;
 pub use args::Args;
 use figures::Figures;
 
-pub fn run(args: &Args, host: &Host) -> Result<()> {
+pub fn run(args: &Args, host: &Host, arguments: &[OsString]) -> Result<()> {
     args.backends.iter().try_for_each(|backend| backend.enable())?;
     let date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let table: &mut dyn Write = if args.json { &mut stderr() } else { &mut stdout() };
@@ -56,8 +57,7 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
     if args.json {
         let mut record = host.record();
         record["date"] = json!(date);
-        record["arguments"] =
-            std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect();
+        record["arguments"] = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
         record["last_level_bytes"] = json!(last_level_bytes);
         record["results"] = json!(results);
         record["skipped"] = json!(skipped);

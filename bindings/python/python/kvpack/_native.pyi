@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, final
+from typing import Any, Literal, NoReturn, Protocol, SupportsIndex, TypeAlias, final
 
 __all__ = [
     "Backend",
@@ -9,6 +9,7 @@ __all__ = [
     "_Batch",
     "__version__",
     "_reshape_and_cache",
+    "_run_program",
     "backends",
     "convert",
     "enable_backend",
@@ -149,6 +150,7 @@ def _reshape_and_cache(
     fp8: tuple[str, float, float] | None,
     /,
 ) -> None: ...
+def _run_program(arguments: Sequence[str], vllm: tuple[str | None, bool, str] | None, /) -> NoReturn: ...
 def backends() -> list[Backend]: ...
 def selected_backend() -> Backend: ...
 def enable_backend(name: str) -> Backend: ...

@@ -14,7 +14,8 @@ use safetensors::SafeTensors;
 use attention::{SHAPE, attend};
 use tiles::Tiles;
 
-const DATA: &[u8] = include_bytes!("../../../../tests/data/smollm2-bf16.safetensors");
+// A link into `tests/data/`, since the Python sdist holds only what lies in a crate.
+const DATA: &[u8] = include_bytes!("smollm2-bf16.safetensors");
 
 /// Rounding the softmax weights to bf16 costs about a third of this.
 const TOLERANCE: f64 = 0.01;

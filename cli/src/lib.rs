@@ -1,0 +1,57 @@
+//! The `kvpack` program: shows, checks and times kvpack's backends on this machine.
+//!
+//! It is a library so that the Python package can hold it too, and is not a stable API.
+
+mod bench;
+mod check;
+mod fatal;
+mod host;
+mod info;
+mod memory;
+mod progress;
+
+use std::ffi::OsString;
+use std::{io, panic, process};
+
+use clap::Parser;
+
+use host::Host;
+pub use info::Vllm;
+pub use memory::Allocator;
+
+/// Shows, checks and times kvpack's backends on this machine.
+///
+/// KVPACK_BACKEND forces the selected backend, as it does in the library.
+#[derive(Debug, Parser)]
+#[command(name = "kvpack", version)]
+enum Command {
+    /// Show the CPU, its backends, and the layouts that vLLM reads on it
+    Info(info::Args),
+    /// Compare every backend that runs here with the reference
+    Check(check::Args),
+    /// Time the backends beside the speed of memory
+    Bench(bench::Args),
+}
+
+/// Takes over the process and ends it with the program's status. The first argument is the program's name.
+/// The caller's global allocator should be an [`Allocator`].
+pub fn run(arguments: impl IntoIterator<Item = OsString>, vllm: Option<Vllm>) -> ! {
+    memory::catch_failures();
+    let arguments = Vec::from_iter(arguments);
+    // Rust's own status for a panic, which Python would turn into an exception.
+    process::exit(panic::catch_unwind(|| status(&arguments, vllm.as_ref())).unwrap_or(101))
+}
+
+fn status(arguments: &[OsString], vllm: Option<&Vllm>) -> i32 {
+    let command = Command::parse_from(arguments);
+    let result = Host::detect().and_then(|host| match command {
+        Command::Info(args) => info::run(&args, &host, vllm),
+        Command::Check(args) => check::run(&args, &host),
+        Command::Bench(args) => bench::run(&args, &host, &arguments[1..]),
+    });
+    let Err(error) = result else { return 0 };
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        fatal::exit(format_args!("{error:#}"));
+    }
+    1
+}
