@@ -30,7 +30,7 @@ def prompt(num_tokens, word="pineapple"):
     """Exactly `num_tokens` tokens, which only a model that can read its cache ends with `word`."""
     start = tokens(f'The secret word is "{word}". Remember that the secret word is "{word}".')
     end = tokens('\n\nAs I told you at the start, the secret word is "')
-    filler = tokens("".join(f" On day {day} the river rose again." for day in range(200)))
+    filler = tokens("".join(f" On day {day} the river rose again." for day in range(500)))
     return start + filler[: num_tokens - len(start) - len(end)] + end
 
 

@@ -1,5 +1,4 @@
 import functools
-import signal
 import sys
 
 import pytest
@@ -9,13 +8,9 @@ from oracle import Oracle
 
 @pytest.fixture(scope="session")
 def fleet(tmp_path_factory):
-    # Servers have sessions of their own, so they must be stopped however this run ends.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
     print(f"server logs: {tmp_path_factory.getbasetemp()}", file=sys.stderr)
-    fleet = Fleet(tmp_path_factory.mktemp)
-    yield fleet
-    fleet.close()
+    with Fleet(tmp_path_factory.mktemp) as fleet:
+        yield fleet
 
 
 @pytest.fixture(scope="session")

@@ -4,18 +4,19 @@ import contextlib
 import json
 import os
 import signal
-import socket
-import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import requests
+import huggingface_hub
+from process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_RUNNING = 5  # each takes up to 3 GiB
-START_TIMEOUT_SECONDS = 900
+
+
+def model_folder():
+    return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 @dataclass(frozen=True)
@@ -29,31 +30,41 @@ class Spec:
     ranks: int = 1  # tensor parallelism
     sends: str = ""  # with a host buffer, "plain" or the kvpack_send_layout
     chunk: int = 0  # the most tokens of a prompt in one step; 0 for all
+    model: str = MODEL
+    max_tokens: int = 2048
+    caches_prefixes: bool = True
+    settings: tuple[str, ...] = ()  # those of kvpack's that are true
 
     def __str__(self):
         emulated = f"-emulated-{self.emulate}" if self.emulate else ""
         emulated += f"-sends-{self.sends}" if self.sends else ""
         return f"{self.role}-{self.dtype}-{self.block_size}-tp{self.ranks}-kvpack-{self.kvpack}{emulated}"
 
-    def arguments(self):
+    def deployment(self):
         transfer = {
             "kv_connector": "NixlConnector",
             "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[self.role],
             "kv_buffer_device": "cpu",
-            "kv_connector_extra_config": {"enforce_handshake_compat": False},
+            "kv_connector_extra_config": {"enforce_handshake_compat": False}
+            | dict.fromkeys(self.settings, True),
         }
         if self.sends not in ("", "plain"):
             transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
         return [
-            f"--model={MODEL}",
+            f"--model={self.model}",
             f"--dtype={'bfloat16' if self.dtype == 'bf16' else 'float16'}",
             f"--kv-cache-dtype={'fp8' if self.dtype == 'fp8' else 'auto'}",
             f"--block-size={self.block_size}",
             f"--tensor-parallel-size={self.ranks}",
             f"--kv-transfer-config={json.dumps(transfer)}",
+        ]
+
+    def limits(self):
+        return [
             f"--kv-cache-memory-bytes={256 << 20}",
             *([f"--max-num-batched-tokens={self.chunk}", "--max-num-seqs=4"] if self.chunk else []),
-            "--max-model-len=2048",
+            f"--max-model-len={self.max_tokens}",
+            *([] if self.caches_prefixes else ["--no-enable-prefix-caching"]),
             "--enforce-eager",
         ]
 
@@ -79,34 +90,25 @@ class Spec:
         }
 
 
-class Server:
-    def __init__(self, spec, directory):
-        self.spec, self.directory = spec, directory
+class Server(Process):
+    def __init__(self, spec, directory, side_channel=0, port=0):
+        super().__init__(directory, port)
+        self.spec, self.side_channel = spec, self.reserve_port(side_channel)
         self._declare_stand_in()
-        # Bound but not listening: the kernel gives the ports to nobody else who asks for a free one.
-        self._reserved = [socket.socket(), socket.socket()]
-        for reservation in self._reserved:
-            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind(("127.0.0.1", 0))
-        port, side_channel = (reservation.getsockname()[1] for reservation in self._reserved)
-        self.url = f"http://127.0.0.1:{port}"
-
         here = Path(__file__).parent
         paths = [directory, here, here.parent / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | spec.environment()
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles vLLM afresh
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-        environment["STAND_IN_DIR"] = str(directory)
-        environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(side_channel)
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
-        with (directory / "log").open("w") as log:
-            self._process = subprocess.Popen(
-                [*command, "--host=127.0.0.1", f"--port={port}", *spec.arguments()],
-                env=environment,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        environment = spec.environment() | {
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "STAND_IN_DIR": str(directory),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel),
+        }
+        self.launch(environment)
+
+    def launch(self, environment):
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
+        self.start(
+            [*command, f"--port={self.port}", *self.spec.deployment(), *self.spec.limits()], environment
+        )
 
     def _declare_stand_in(self):
         """Gives the plugin an entry point that only this server sees."""
@@ -114,19 +116,6 @@ class Server:
         info.mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stand_in\nVersion: 0\n")
         (info / "entry_points.txt").write_text("[vllm.general_plugins]\nstand_in = stand_in:register\n")
-
-    @property
-    def log(self):
-        return (self.directory / "log").read_text()
-
-    def wait_until_ready(self):
-        deadline = time.monotonic() + START_TIMEOUT_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(requests.RequestException):
-                if requests.get(f"{self.url}/health", timeout=30).ok:
-                    return
-            time.sleep(1)
-        raise RuntimeError(f"{self.spec} is not serving; see {self.directory}\n{self.log[-4000:]}")
 
     @contextlib.contextmanager
     def switched_on(self, name):
@@ -139,22 +128,12 @@ class Server:
             switch.unlink()
 
     @contextlib.contextmanager
-    def kvpack_calls(self):
-        """Yields a list that, after the block, has the witness's record of each call to kvpack."""
-        record, calls = self.directory / "calls", []
-        record.write_text("")
-        yield calls
-        calls.extend(map(json.loads, record.read_text().splitlines()))
-
-    def stop(self):
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        for reservation in self._reserved:
-            reservation.close()
+    def witnessed(self, name):
+        """Yields a list that, after the block, has the witness's records of that name."""
+        records = []
+        with self.switched_on(name):
+            yield records
+            records.extend(map(json.loads, (self.directory / name).read_text().splitlines()))
 
 
 class Fleet:
@@ -180,6 +159,15 @@ class Fleet:
         for spec in specs:
             if server := self._running.pop(spec, None):
                 server.stop()
+
+    def __enter__(self):
+        # Servers have sessions of their own, so they must be stopped however this run ends.
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(ending, signal.default_int_handler)
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self):
         self.stop(*self._running)

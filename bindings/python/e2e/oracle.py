@@ -47,7 +47,8 @@ class Oracle:
         source, stock = fleet(cpu_prefill(dtype), decoder(dtype, "off"))
         oracle = cls(ask(source, stock, PROMPT), [], [])
         assert oracle.answer.text.startswith("pineapple")
-        if dtype == "bf16":
+        if dtype != "fp8":
             oracle.sharing_a_prefix = [ask(source, stock, each, salt="shared") for each in SHARING_A_PREFIX]
+        if dtype == "bf16":
             oracle.concurrent = [ask(source, stock, each) for each in CONCURRENT]
         return oracle

@@ -43,7 +43,7 @@ def check_hand_off(fleet, oracle, dtype):
     gpu, stock, server = fleet(gpu_prefill(dtype), decoder(dtype, "off"), decoder(dtype))
     with stock.switched_on("packing-off"):
         unpacked = hand_off(gpu, stock, PROMPT)
-    with server.kvpack_calls() as calls:
+    with server.witnessed("calls") as calls:
         packed = ask(gpu, server, PROMPT)
     print(f"\n{dtype} oracle:      {expected.text!r}")
     print(f"{dtype} packing off: {answer_of(unpacked).text!r}")
@@ -54,11 +54,17 @@ def check_hand_off(fleet, oracle, dtype):
     assert [(call["function"], call["num_tokens"]) for call in calls] == [("convert", len(PROMPT))]
     assert len(re.findall(r"kvpack \S+ packs KV caches: layout \S+, backend \S+", server.log)) == 1
     assert not re.search(r"kvpack \S+ packs", stock.log)
+    assert len(re.findall(r"kvpack \S+ is loaded: mode on", server.log)) == 1
+    assert (
+        server.metric("kvpack_converted_requests_total")
+        == server.metric("kvpack_conversion_seconds_count")
+        > 0
+    )
 
 
 def check_prefix_cache_hit(source, server, expected):
     salt = str(source.spec)
-    with server.kvpack_calls() as calls:
+    with server.witnessed("calls") as calls:
         assert [ask(source, server, each, salt) for each in SHARING_A_PREFIX] == expected
     assert calls[-1]["num_tokens"] == len(SHARING_A_PREFIX[1]) - 128
 
@@ -104,9 +110,13 @@ def test_concurrent_requests(fleet, oracle):
 def test_short_transfer_is_refused(fleet, oracle):
     expected = oracle("bf16").answer
     gpu, server = fleet(GPU, KVPACK)
-    reply = decode(server, PROMPT, prefill(gpu, PROMPT[:70]))
-    assert_refused(reply, server, "it holds at most 70 of 97 tokens")
+    for _ in range(3):
+        reply = decode(server, PROMPT, prefill(gpu, PROMPT[:70]))
+        assert_refused(reply, server, "it holds at most 70 of 97 tokens")
     assert ask(gpu, server, PROMPT) == expected
+    assert server.log.count("it holds at most") == 1
+    assert server.metric("kvpack_refused_requests_total", reason="length") == 3
+    assert server.metric("nixl_num_failed_transfers_total") == 3
 
 
 def test_host_buffer_of_stock_vllm_loses_chunks(fleet, oracle):
@@ -130,7 +140,7 @@ def test_host_buffer(fleet, oracle, sends):
         assert ask(source, stock, PROMPT) == expected.answer
     else:
         assert hand_off(source, stock, PROMPT).status_code == 500
-        assert "packed by kvpack_send_layout" in stock.log
+        assert "expects same kv_cache_layout" in stock.log
     fleet.stop(source.spec)
 
 
@@ -156,7 +166,7 @@ def test_larger_peer_blocks_are_refused(fleet):
 def test_work_lands_on_two_cores(fleet):
     gpu, server = fleet(GPU, LARGE_BLOCKS)
     long = prompt(512)
-    with server.kvpack_calls() as calls:
+    with server.witnessed("calls") as calls:
         for _ in range(8):
             assert decode(server, long, prefill(gpu, long, salt="long"), max_tokens=1).ok
     caller, others = (sum(call[key] for call in calls) for key in ("caller_ns", "other_cores_ns"))
@@ -170,7 +180,7 @@ def test_work_lands_on_two_cores(fleet):
 def test_hook_alone(fleet, oracle):
     expected = oracle("bf16").answer
     gpu, cpu, server = fleet(GPU, CPU, decoder("bf16", "hook"))
-    with server.kvpack_calls() as calls:
+    with server.witnessed("calls") as calls:
         assert ask(gpu, server, PROMPT) == expected
     assert [call["function"] for call in calls] == ["pack"] * LAYERS
     assert_refused(hand_off(cpu, server, PROMPT), server, "vLLM has met a GPU peer")
@@ -182,9 +192,10 @@ def test_tensor_parallel_decoder(fleet, oracle):
     expected = oracle("bf16").answer
     fleet.stop(CPU)
     gpu, server = fleet(GPU, decoder("bf16", ranks=3))
-    with server.kvpack_calls() as calls:
+    with server.witnessed("calls") as calls:
         answer = ask(gpu, server, PROMPT)
-    assert len(calls) == 3
+    assert len(calls) == server.metric("kvpack_conversion_seconds_count") == 3
+    assert server.metric("kvpack_converted_requests_total") == 1
     # The ranks sum in another order than the oracle does.
     assert answer.text.startswith("pineapple")
     assert math.isclose(answer.logprobs[0], expected.logprobs[0], abs_tol=0.05)
@@ -193,8 +204,21 @@ def test_tensor_parallel_decoder(fleet, oracle):
 
 def test_other_dtype_is_refused(fleet):
     source, server = fleet(gpu_prefill("fp16"), KVPACK)
-    assert_refused(hand_off(source, server, PROMPT), server, "they hold float16, not bfloat16")
+    for _ in range(3):
+        assert_refused(hand_off(source, server, PROMPT), server, "they hold float16, not bfloat16")
+    assert server.log.count("they hold float16") == 1
+    assert server.metric("kvpack_refused_requests_total", reason="dtype") == 3
     fleet.stop(KVPACK)
+
+
+def test_other_dtype_is_rounded_on_request(fleet, oracle):
+    expected = oracle("bf16").answer
+    source, server = fleet(gpu_prefill("fp16"), decoder("bf16", "strict", settings=("kvpack_convert_dtype",)))
+    server.wait_until(lambda: server.metric("kvpack_info", mode="strict") == 1)
+    answer = ask(source, server, PROMPT)
+    assert answer.text.startswith("pineapple")
+    assert math.isclose(answer.logprobs[0], expected.logprobs[0], abs_tol=0.05)
+    fleet.stop(server.spec)
 
 
 def test_fp16(fleet, oracle):

@@ -39,7 +39,9 @@ def register():
 
         CpuPlatform.pack_kv_cache = classmethod(pack_kv_cache)
     else:
-        witness.install()
+        witness.watch("pack")
+        witness.watch("convert")
+    witness.time_the_worker()
 
     share_the_machine(CpuPlatform)
 

@@ -18,11 +18,9 @@ native_isa = cpu_attn._get_attn_isa
 
 
 class GpuStyleBackend(cpu_attn.CPUAttentionBackend):
-    """A decoder takes any name but CPU_ATTN to mean plain rows."""
-
     @staticmethod
     def get_name():
-        return "CUSTOM"
+        return "FLASH_ATTN"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Records each request's calls to kvpack, and how much CPU time each core gave to them."""
+"""Records a request's calls to kvpack with their CPU time on each core, or how long it blocks a worker."""
 
 import collections
 import contextlib
@@ -8,6 +8,13 @@ import time
 from pathlib import Path
 
 import kvpack
+
+from . import switched_on
+
+
+def record(name, entry):
+    with (Path(os.environ["STAND_IN_DIR"]) / name).open("a") as records:
+        records.write(json.dumps(entry) + "\n")
 
 
 def nanoseconds_by_core():
@@ -25,7 +32,7 @@ def watch(name):
     function = getattr(kvpack, name)
 
     def watched(*args, **kwargs):
-        if kwargs.get("threads") != "openmp":  # the comparison with vLLM's op
+        if not switched_on("calls") or kwargs.get("threads") != "openmp":  # or the comparison with vLLM's op
             return function(*args, **kwargs)
         # The calling thread's own clock leaves out the cost of reading the others'.
         before, own_before = nanoseconds_by_core(), time.thread_time_ns()
@@ -39,12 +46,35 @@ def watch(name):
             "caller_ns": own,
             "other_cores_ns": sum(ns for core, ns in times.items() if core not in caller_cores),
         }
-        with (Path(os.environ["STAND_IN_DIR"]) / "calls").open("a") as record:
-            record.write(json.dumps(call) + "\n")
+        record("calls", call)
 
     setattr(kvpack, name, watched)
 
 
-def install():
-    watch("pack")
-    watch("convert")
+def time_the_worker():
+    """The time in the connector's two calls of each step, and the part of it in which NIXL moves bytes."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector, NixlConnectorWorker
+
+    seconds = collections.Counter()
+
+    def timed(owner, name, account):
+        method = getattr(owner, name)
+
+        def replacement(*args, **kwargs):
+            start = time.perf_counter()
+            result = method(*args, **kwargs)
+            seconds[account] += time.perf_counter() - start
+            if name == "get_transfer_results" and result.finished_recving and switched_on("blocked"):
+                record("blocked", seconds)
+            if name == "get_transfer_results" and (
+                result.finished_recving or not args[0].connector_worker._recving_metadata
+            ):
+                seconds.clear()
+            return result
+
+        setattr(owner, name, replacement)
+
+    timed(NixlConnector, "start_load_kv", "connector")
+    timed(NixlConnector, "get_transfer_results", "connector")
+    for name in ("_read_blocks", "_pop_done_transfers", "_get_new_notifs"):
+        timed(NixlConnectorWorker, name, "nixl")

@@ -1,0 +1,58 @@
+"""How long a received request blocks the decode worker, in live servers, with stock vLLM and with kvpack."""
+
+import os
+import statistics
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from client import answer_of, decode, prefill, prompt
+from fleet import Fleet
+from oracle import decoder, gpu_prefill
+
+LENGTHS = (128, 4000)
+ROUNDS = 15
+
+
+def measure(source, decoders, tokens):
+    """Each decoder's records. They take turns, after a round that is not counted."""
+    records = [[] for _ in decoders]
+    for _ in range(1 + ROUNDS):
+        answers = []
+        for server, own in zip(decoders, records, strict=True):
+            ticket = prefill(source, tokens, salt="computed once")
+            with server.witnessed("blocked") as witnessed:
+                answers.append(answer_of(decode(server, tokens, ticket, max_tokens=2)))
+            (record,) = witnessed
+            own.append(record)
+        if answers[0] != answers[1]:
+            sys.exit(f"the decoders disagree: {answers}")
+    return [own[1:] for own in records]
+
+
+def milliseconds(seconds):
+    return f"{statistics.median(seconds) * 1e3:.2f} ({min(seconds) * 1e3:.2f})"
+
+
+def main(fleet):
+    cores = tuple(sorted(os.sched_getaffinity(0))[:16])
+    specs = [gpu_prefill("fp16"), decoder("fp16", "off", cores=cores), decoder("fp16", cores=cores)]
+    source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs))
+    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
+    print(f"{cpu.partition(': ')[2]}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
+    print("| tokens | stock vLLM | kvpack | ratio | NIXL's own calls, stock | with kvpack |")
+    for length in LENGTHS:
+        records = measure(source, decoders, prompt(length))
+        stock, ours = ([each["connector"] - each["nixl"] for each in own] for own in records)
+        ratio = f"{statistics.median(stock) / statistics.median(ours):.1f}"
+        nixl = (milliseconds([each["nixl"] for each in own]) for own in records)
+        print("|", " | ".join([str(length), milliseconds(stock), milliseconds(ours), ratio, *nixl]), "|")
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Fleet(lambda name: Path(tempfile.mkdtemp(name, dir=logs))) as fleet,
+    ):
+        main(fleet)
