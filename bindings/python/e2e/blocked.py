@@ -1,5 +1,6 @@
 """How long a received request blocks the decode worker, in live servers, with stock vLLM and with kvpack."""
 
+import ctypes.util
 import os
 import statistics
 import sys
@@ -18,6 +19,8 @@ ROUNDS = 15
 def measure(source, decoders, tokens):
     """Each decoder's records. They take turns, after a round that is not counted."""
     records = [[] for _ in decoders]
+    # From now on the prompt is a prefix-cache hit, whose last block is summed in another order.
+    prefill(source, tokens, salt="computed once")
     for _ in range(1 + ROUNDS):
         answers = []
         for server, own in zip(decoders, records, strict=True):
@@ -36,9 +39,12 @@ def milliseconds(seconds):
 
 
 def main(fleet):
+    # vLLM's own builds bundle it, and its packer's temporary tensors are much slower without.
+    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+    os.environ["LD_PRELOAD"] = tcmalloc or sys.exit("vLLM at its best needs tcmalloc: libtcmalloc-minimal4")
     cores = tuple(sorted(os.sched_getaffinity(0))[:16])
     specs = [gpu_prefill("fp16"), decoder("fp16", "off", cores=cores), decoder("fp16", cores=cores)]
-    source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs))
+    source, *decoders = fleet(*(replace(spec, max_tokens=4096, spins=True) for spec in specs))
     cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
     print(f"{cpu.partition(': ')[2]}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
     print("| tokens | stock vLLM | kvpack | ratio | NIXL's own calls, stock | with kvpack |")
