@@ -44,7 +44,7 @@ def main(fleet):
     os.environ["LD_PRELOAD"] = tcmalloc or sys.exit("vLLM at its best needs tcmalloc: libtcmalloc-minimal4")
     cores = tuple(sorted(os.sched_getaffinity(0))[:16])
     specs = [gpu_prefill("fp16"), decoder("fp16", "off", cores=cores), decoder("fp16", cores=cores)]
-    source, *decoders = fleet(*(replace(spec, max_tokens=4096, spins=True) for spec in specs))
+    source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs))
     cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
     print(f"{cpu.partition(': ')[2]}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
     print("| tokens | stock vLLM | kvpack | ratio | NIXL's own calls, stock | with kvpack |")

@@ -27,7 +27,6 @@ class Spec:
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
     block_size: int = 64
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
-    spins: bool = False  # as OpenMP's threads do by default. Otherwise their CPU time is all work.
     ranks: int = 1  # tensor parallelism
     sends: str = ""  # with a host buffer, "plain" or the kvpack_send_layout
     chunk: int = 0  # the most tokens of a prompt in one step; 0 for all
@@ -78,7 +77,7 @@ class Spec:
             # Thread binding needs a worker process of its own; without one a server starts sooner.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if self.cores else "0",
             "OMP_NUM_THREADS": "1",
-            **({} if self.spins else {"OMP_WAIT_POLICY": "passive"}),
+            "OMP_WAIT_POLICY": "passive",  # so that a thread's CPU time is work, not waiting
             "VLLM_CPU_ATTN_SPLIT_KV": "0",  # so that sums do not depend on the thread count
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_LOOPBACK_IP": "127.0.0.1",
