@@ -74,6 +74,16 @@ def test_sliding_window(servers):
     assert tokens == [[97] * 3, [211, 211, 467], [72] * 3]
     assert hand_off(gpu, stock, prompt(97)).status_code == 500
 
+    # The last token's window starts at a block's end, which a stock hand-off loses. So the oracle is a
+    # server that computes the whole prompt.
+    edge = prompt(WINDOW + 63)
+    alone = answer_of(decode(stock, edge, None))
+    assert ask(cpu, stock, edge).logprobs != pytest.approx(alone.logprobs, abs=0.001)
+    with server.witnessed("calls") as calls:
+        assert ask(gpu, server, edge).logprobs == pytest.approx(alone.logprobs, abs=0.001)
+        assert ask(cpu, server, edge) == alone
+    assert [call["num_tokens"] for call in calls] == [len(edge) - 1] * 3
+
 
 def test_mamba(servers):
     # vLLM 0.32's CPU prefill fails on the states that a prefix cache keeps. The decoders have one.

@@ -39,11 +39,12 @@ class Chunks(Full):
 class State(Full):
     backend: str = "MAMBA2_ATTN"
     dtype: torch.dtype = torch.float32
+    width: int = 3
 
     def spec(self, **shape):
         return kv.MambaSpec(
             block_size=1024,
-            shapes=((96, 3), (2, 16, 16)),
+            shapes=((96, self.width), (2, 16, 16)),
             dtypes=(shape["dtype"], self.dtype),
             page_size_padded=kv.FullAttentionSpec(**shape).page_size_bytes,
             mamba_type=MambaAttentionBackendEnum[self.backend.replace("2_ATTN", "2")],

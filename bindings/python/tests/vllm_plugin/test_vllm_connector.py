@@ -158,6 +158,8 @@ HOOK, HYBRID, MLA = {"kvpack": "hook"}, {"groups": [Window()]}, {"backend": "CPU
         (GPU, {"enforce_handshake_compat": True}, '"enforce_handshake_compat": false'),
         (GPU | {"dtype": "float32"}, {"kvpack_convert_dtype": True}, "they hold float32, not bfloat16"),
         (GPU | {"dtype": "float16"}, HOOK | {"kvpack_convert_dtype": True}, "they hold float16"),
+        (ROCM, GPU | {"kvpack": "on"}, "ROCM_ATTN is not known to order a page as FLASH_ATTN does"),
+        (GPU | {"backend": "NEW"}, GPU | {"kvpack": "strict"}, "NEW is not known to order a page"),
         (ROCM, HOOK, "their layout is rocm"),
         (STOCK_CPU, {"backend": "FLASH_ATTN"}, "they are packed for CPU attention"),
         (GPU | HYBRID, HYBRID | HOOK, "vLLM would not pack them"),

@@ -36,7 +36,7 @@ def window_is_right(layers, num_tokens, first_token):
     [
         (GPU, "plain", {}),
         (GPU | {"block_size": 128, "kernel_block_size": 16}, "plain", {}),
-        (GPU | {"block_size": 16}, "plain", {"prefix_caching": False}),
+        (ANNOUNCING_GPU | {"block_size": 16}, "plain", {"prefix_caching": False}),
         ({"block_size": 32}, "native", {"prefix_caching": False}),
         (STOCK_CPU, "native", {}),
     ],
@@ -44,12 +44,31 @@ def window_is_right(layers, num_tokens, first_token):
 )
 def test_prompts_shorter_and_longer_than_the_window(node, peer, layout, own):
     source, decoder = node(**peer, **GEMMA), node(**own, **GEMMA)
-    for num_tokens in (1, 97, 150, 213, 214, 256, 290):
+    for num_tokens in (1, 97, 150, 212, 214, 256, 290):
         layers = hand_off(source, decoder, layout, num_tokens)
-        assert window_is_right(layers[:6], num_tokens, num_tokens - 149), num_tokens
+        assert window_is_right(layers[:6], num_tokens, num_tokens - 150), num_tokens
         assert is_right(layers[6:], num_tokens), num_tokens
     # The last 290 tokens either hit the 256 before them, or need three blocks of each window and all five.
     assert decoder.loaded_blocks[-1] == (3 if own.get("prefix_caching", True) else 3 + 3 + 5)
+
+
+@pytest.mark.parametrize(
+    ("group", "block_size", "num_tokens", "first_token"),
+    [(Window(), 64, 213, 63), (Window(), 64, 277, 127), (Window(), 16, 229, 79), (Chunks(), 64, 512, 256)],
+)
+def test_the_last_tokens_window_may_start_at_a_blocks_end(node, group, block_size, num_tokens, first_token):
+    layers = {"groups": [group, Full()], "dims": (64,), "prefix_caching": False}
+    source = node(**ANNOUNCING_GPU, **layers, block_size=block_size)
+    window, full = hand_off(source, node(**layers), "plain", num_tokens)
+    assert window_is_right([window], num_tokens - 1, first_token)
+    assert is_right([full], num_tokens - 1)
+
+
+@pytest.mark.parametrize(("group", "num_tokens"), [(Window(), 213), (Chunks(), 256)])
+def test_such_a_prompt_of_a_stock_peers_is_computed_locally(node, group, num_tokens):
+    source, decoder = node(**GPU, groups=[group, Full()]), node(groups=[group, Full()])
+    assert hand_off(source, decoder, "plain", num_tokens)
+    assert decoder.loaded_blocks == [0]
 
 
 def test_groups_with_different_block_sizes(node):
@@ -57,7 +76,7 @@ def test_groups_with_different_block_sizes(node):
     source, decoder = node(**GPU, **layers), node(**layers)
     for num_tokens in (65, 400, 530):
         window, full = hand_off(source, decoder, "plain", num_tokens)
-        assert window_is_right([window], num_tokens, num_tokens - 149), num_tokens
+        assert window_is_right([window], num_tokens, num_tokens - 150), num_tokens
         assert is_right([full], num_tokens), num_tokens
 
 
@@ -78,7 +97,15 @@ def test_a_window_is_placed_when_a_router_drops_the_token_count(node):
     source = node(**GPU, groups=[Window()])
     ticket = prefill(source, 400, "plain")
     del ticket["remote_num_tokens"]
-    assert window_is_right(node(groups=[Window()]).decode(400, ticket, source), 400, 251)
+    assert window_is_right(node(groups=[Window()]).decode(400, ticket, source), 400, 250)
+
+
+def test_a_window_of_more_tokens_is_refused_when_a_router_drops_their_count(node, log):
+    source = node(**GPU, **GEMMA)
+    ticket = prefill(source, 460, "plain")
+    del ticket["remote_num_tokens"]
+    assert node(**GEMMA).decode(400, ticket, source) is None
+    assert "its window cannot be placed" in log.text
 
 
 @pytest.mark.parametrize(
@@ -92,7 +119,7 @@ def test_a_window_of_other_tokens_is_refused(node, log, prefilled, reason):
 
 
 def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
-    assert hand_off(node(**GPU, **GEMMA, block_size=16), node(**GEMMA), "plain") is None
+    assert hand_off(node(**ANNOUNCING_GPU, **GEMMA, block_size=16), node(**GEMMA), "plain") is None
     assert "frees a sliding window's past in blocks of 16, not 64" in log.text
 
 
@@ -120,7 +147,7 @@ def test_a_gpus_gdn_state_is_refused(node, monkeypatch, log):
         patch.setattr("kvpack.vllm._layers.current_platform.is_cpu", lambda: False)
         source = node(**ANNOUNCING_GPU, **GDN)
     assert hand_off(source, node(**GDN), "plain") is None
-    assert "not GDN_ATTN's in bfloat16 and float32 in a CPU's order" in log.text
+    assert "not GDN_ATTN's of [3] and [16, 16] in bfloat16 and float32 in a CPU's order" in log.text
 
 
 def test_a_cpu_holds_gdn_state_transposed():
@@ -139,6 +166,7 @@ def test_a_cpu_holds_gdn_state_transposed():
 
 ATTENTION_FIRST = MAMBA | {"groups": [Full(), State()]}
 HALF_STATE = {"groups": [Full(), State(dtype=torch.bfloat16)]}
+WIDE_STATE = {"groups": [Full(), State(width=5)]}  # as with speculative decoding
 FP16 = {"dtype": "float16"}
 UNTELLING = "it names only the backend of its recurrent layers"
 
@@ -155,7 +183,9 @@ UNTELLING = "it names only the backend of its recurrent layers"
         (MAMBA, ANNOUNCING_GPU | MAMBA, "they are packed for CPU attention"),
         (GPU | ATTENTION_FIRST, ATTENTION_FIRST, "it does not say how it holds its recurrent state"),
         (STOCK_CPU | ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
-        (ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "is MAMBA2_ATTN's in bfloat16 and bfloat16, not"),
+        (ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "in bfloat16 and bfloat16, not"),
+        (ATTENTION_FIRST | WIDE_STATE, ATTENTION_FIRST, "is MAMBA2_ATTN's of [5] and"),
+        (STOCK_CPU | ATTENTION_FIRST | WIDE_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
         (
             ANNOUNCING_GPU | MAMBA | FP16,
             MAMBA | {"kvpack_convert_dtype": True},
@@ -167,6 +197,16 @@ UNTELLING = "it names only the backend of its recurrent layers"
 def test_refusals(node, log, peer, own, reason):
     assert hand_off(node(**peer), node(**own), "plain") is None
     assert reason in log.text
+
+
+def test_the_version_of_a_cpu_build_shows_that_a_stock_peer_is_a_cpu(node, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.32.0+cpu")
+    decoder = node(**MAMBA, kvpack_peer_layout=kvpack.vllm_layout("bf16", block_size=64, key_dim=64))
+    assert is_right(hand_off(node(**STOCK_CPU, **MAMBA), decoder, "native")[3:], 96)
+    with monkeypatch.context() as patch:
+        patch.setattr("vllm.__version__", "0.32.0")
+        gpu = node(**GPU, **MAMBA)
+    assert hand_off(gpu, decoder, "plain") is None
 
 
 def test_a_state_of_more_tokens_is_refused(node, log):

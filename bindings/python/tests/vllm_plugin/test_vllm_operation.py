@@ -4,6 +4,7 @@ import logging
 import os
 from unittest import mock
 
+import msgspec
 import pytest
 import torch
 from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill
@@ -137,7 +138,7 @@ def test_an_untested_release_keeps_the_refusals(node, monkeypatch, log, first):
 @pytest.mark.parametrize("step", ["announcement", "announce", "ask"])
 def test_an_untested_release_serves_where_its_handshake_cannot_be_read(node, monkeypatch, log, step):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
-    monkeypatch.setattr(_handshake, step, lambda *arguments: arguments[0].renamed)
+    monkeypatch.setattr(_handshake, step, lambda *_: msgspec.msgpack.decode(b""))
     monkeypatch.setattr("kvpack.vllm._connector.announce", _handshake.announce)
     assert is_right(hand_off(node(**GPU), node(), "plain"), tail=torch.nan)
     assert "cannot read this vLLM's handshake" in log.text
@@ -153,6 +154,17 @@ def test_the_info_gauge_needs_no_request(node):
         metrics(decoder)[f"kvpack_info {kvpack.__version__} {kvpack.selected_backend().name} {layout} strict"]
         == 1
     )
+
+
+def test_a_refused_peer_fails_no_request_that_needs_nothing_of_it(node):
+    gpu, other, decoder = node(**GPU), node(**GPU, dtype="float16"), node()
+    assert decoder.decode(64, prefill(gpu, 64, "plain"), gpu)
+    decoder.scheduler.connector.connector_scheduler.get_num_new_matched_tokens = lambda *_: (0, False)
+    assert hand_off(other, decoder, "plain")
+    decoder.worker.connector_worker._handshake_initiation_executor.submit(int).result()
+    decoder.step()
+    counts = metrics(decoder)
+    assert counts["nixl_num_failed_transfers_total"] > counts["kvpack_refused_requests_total dtype"] == 0
 
 
 def test_conversions_are_counted(node):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from . import _chunks, _internals
+from . import _chunks, _internals, _windows
 from ._groups import Extent
 from ._handshake import announce
 from ._worker import attach, tolerating_change
@@ -69,6 +69,7 @@ def _with_scheduler(base: Any) -> type:
             self._has_stepped = False
             if self.connector_scheduler:
                 _chunks.install(self.connector_scheduler)
+                _windows.install(self.connector_scheduler)
             else:
                 self.connector_worker.xfer_stats = Stats()
 

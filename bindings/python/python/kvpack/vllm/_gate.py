@@ -13,6 +13,7 @@ from ._layers import CPU_BACKEND, LAYOUTS, Layer, element_type, layer_backends, 
 from ._settings import Settings
 
 _GPU_LAYOUTS = ("plain", "rocm")
+_OWN_ORDER = {"ROCM_ATTN", "B12X"}
 _INSTALL = "install this release of kvpack on it"
 
 
@@ -38,6 +39,7 @@ class Gate:
         self._worker, self._layers, self._converts, self._is_strict = worker, layers, converts, is_strict
         self._settings, self._dtypes = Settings(worker), own_dtypes(worker)
         self._backends, self._states = layer_backends(worker), state_forms(worker)
+        self._state_backends = {self._backends[name] for name in self._states}
         self._has_packed_peer = False
 
     def admit(self, peer: Peer) -> Admission:
@@ -54,7 +56,7 @@ class Gate:
         if self._layers:
             admission.arriving = {layer: self._form(admission, layer) for layer in self._layers}
         else:
-            self._check_plain(peer)
+            self._check_plain(admission)
             self._check_dtype(peer, self._dtype(admission), element_type(*self._dtypes))
         if self._states:
             self._check_states(admission)
@@ -99,7 +101,7 @@ class Gate:
         """Of a layer that the peer does not announce as packed."""
         peer, settings = admission.peer, self._settings
         backend = peer.backends.get(layer.name, peer.backend)
-        if backend == CPU_BACKEND:
+        if backend == CPU_BACKEND or (peer.is_cpu_build and backend in self._state_backends):
             return self._cpu_layout(admission, layer, dtype)
         if dtype.startswith("float8") and backend in ("ROCM_ATTN", "ROCM_AITER_UNIFIED_ATTN"):
             doubt = "ROCm has two kinds of fp8 under one name"
@@ -136,31 +138,41 @@ class Gate:
     # The whole cache
 
     def _check_backend_is_telling(self, peer: Peer, backend: str) -> None:
-        if any(self._backends[name] == backend for name in self._states):
+        if backend in self._state_backends:
             cause = f"it names only the backend of its recurrent layers, {backend}, which any device may run"
             raise Refusal(peer, "backend", cause, _INSTALL)
 
-    def _check_plain(self, peer: Peer) -> None:
+    def _check_plain(self, admission: Admission) -> None:
         """For a server that reads no packed layer."""
+        peer, plain = admission.peer, self._settings.plain_backends
         if peer.packed or peer.backend == CPU_BACKEND != self._worker.backend_name:
             cause = "they are packed for CPU attention, and this server reads plain rows"
             raise Refusal(peer, "layout", cause, "route its requests to a CPU server")
-        could_pack = len(self._states) < len(self._backends) and not self._worker.use_mla
-        is_plain = peer.runs_kvpack or peer.sends_from_gpu_memory
-        if could_pack and not is_plain and peer.backend not in self._settings.plain_backends:
+        if self._worker.use_mla or len(self._states) == len(self._backends):
+            return
+        if not (peer.runs_kvpack or peer.sends_from_gpu_memory or peer.backend in plain):
             self._check_backend_is_telling(peer, peer.backend)
+        pairs = {(peer.backends[name], own) for name, own in self._backends.items() if name in peer.backends}
+        for theirs, own in pairs or [(peer.backend, self._worker.backend_name)]:
+            if theirs != own and (others := {theirs, own} - set(plain)):
+                doubt = f"its backend {theirs} is not known to order a page as {own} does"
+                remedy = "give both the same --attention-backend, or list both in kvpack_plain_backends"
+                self._trust(admission, "backend", doubt, remedy, refuse=bool(others & _OWN_ORDER))
 
     def _check_states(self, admission: Admission) -> None:
         """Recurrent state is not converted, so both sides must hold it alike."""
         peer, worker = admission.peer, self._worker
-        remedy = "give both the same --mamba-cache-dtype and --mamba-ssm-cache-dtype"
+        remedy = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
         if peer.states:
             for name, own in self._states.items():
                 if (form := peer.states.get(name)) != own:
                     remedy += ", and for GDN the same kind of device"
                     raise Refusal(peer, "state", f"its recurrent state is {form}, not {own}", remedy)
             return
-        if peer.state_bytes != worker._mamba_ssm_size[1] * worker.world_size:
+        # Ranks may repeat part of the convolution's, so that is compared only between equal numbers.
+        parts = (0, 1) if peer.tensor_ranks == worker.world_size else (1,)
+        own_bytes = worker._mamba_ssm_size
+        if any(peer.state_bytes[i] * peer.tensor_ranks != own_bytes[i] * worker.world_size for i in parts):
             raise Refusal(peer, "state", "its recurrent state has another size", remedy)
         layouts = [form.layout for form in admission.arriving.values()]
         is_gpu = peer.sends_from_gpu_memory or any(layout in _GPU_LAYOUTS for layout in layouts)

@@ -79,16 +79,13 @@ class Pairing:
             ):
                 raise Refusal(peer, "block_size", "NIXL would cut the blocks of one group in two", remedy)
             peer_size = group.block_size // self.ratio * peer.blocks_per_id
-            # The part of a block that is before the window would never arrive, yet be cached for others.
-            if (
-                group.window
-                and peer_size % group.block_size
-                and (caches_prefixes or group.window <= peer_size)
-            ):
+            # Part of a window's first block then never arrives, so it must not be cached.
+            # And only a peer that runs kvpack keeps all that the window needs.
+            can_pad = not caches_prefixes and peer.backends and (group.window or 0) > peer_size
+            if group.window and peer_size % group.block_size and not can_pad:
                 cause = f"it frees a sliding window's past in blocks of {peer_size}, not {group.block_size}"
-                raise Refusal(
-                    peer, "block_size", cause, f"{remedy}, or this server --no-enable-prefix-caching"
-                )
+                remedy += ", or the peer kvpack and this server --no-enable-prefix-caching"
+                raise Refusal(peer, "block_size", cause, remedy)
         if self.blocks_per_id > 1 and caches_prefixes:
             cause = f"vLLM cannot cache a Mamba hybrid's blocks that the peer counts in {peer.blocks_per_id}s"
             raise Refusal(peer, "block_size", cause, "give this server --no-enable-prefix-caching")
@@ -105,17 +102,24 @@ class Pairing:
         if held not in (None, end) and not all(group.layers for group in self._groups):
             raise Refusal(peer, "length", f"its recurrent state is of {held} tokens, not {end}", _SAME_PROMPT)
         return [
-            self._in_group(group, extent, len(own), ids, held or end) if group.layers else ids
+            self._in_group(group, extent, len(own), ids, held) if group.layers else ids
             for group, own, ids in zip(self._groups, blocks, remote.block_ids, strict=True)
         ]
 
-    def _in_group(self, group: Group, extent: Extent, count: int, ids: list[int], held: int) -> list[int]:
+    def _in_group(
+        self, group: Group, extent: Extent, count: int, ids: list[int], held: int | None
+    ) -> list[int]:
         peer, end, size = self._peer, extent.end, group.block_size // self.ratio
         per_id, table_length = peer.blocks_per_id, extent.table_lengths[group.index]
         if table_length != -(-end // group.block_size):
             cause = f"{table_length} blocks were allocated for {end} tokens"
             raise Refusal(peer, "error", cause, "report this as a bug")
 
+        if held is None:
+            held = end
+            if len(ids) > -(-end // (size * per_id)) and any(each.window for each in self._groups):
+                cause = f"it holds more than {end} tokens, and its window cannot be placed"
+                raise Refusal(peer, "length", cause, "have the router pass remote_num_tokens on")
         # A window's list is clipped to its tail, so its last block places it.
         clipped = max(0, -(-held // (size * per_id)) - len(ids)) if group.window else 0
         table = [_NULL] * clipped + list(ids)
@@ -125,8 +129,10 @@ class Pairing:
         found = [table[at // per_id] * per_id + at % per_id for at in places if table[at // per_id] != _NULL]
 
         if missing := len(places) - len(found):
-            first_found = (places.start + missing) * size
-            if not (group.window and missing < self.ratio and first_found <= end - group.window + 1):
+            first_found, first_computed = (places.start + missing) * size, min(end, extent.request_tokens - 1)
+            if not (
+                group.window and missing < self.ratio and first_found + group.window <= first_computed + 1
+            ):
                 raise Refusal(peer, "length", f"it has freed blocks that {end} tokens need", _SAME_PROMPT)
             # Attention gives no weight to what is before the window, so any numbers do, but NaN does not.
             found = found[:1] * missing + found

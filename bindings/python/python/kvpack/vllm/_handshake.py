@@ -46,10 +46,11 @@ class Peer:
     block_size: int
     # A peer may count in multiples of the blocks that its kernel and NIXL use.
     blocks_per_id: int
-    # Of one layer's recurrent state, over all ranks.
-    state_bytes: int
+    # Of one layer's convolution and recurrent state, on one rank.
+    state_bytes: tuple[int, int]
     # The model's dtype and `--kv-cache-dtype`, where they were announced or could be worked out.
     dtypes: tuple[str, str] | None
+    is_cpu_build: bool  # False if unknown
     runs_kvpack: bool
     # By layer, from a peer that runs kvpack. Its first release announces only the packed layers.
     packed: dict[str, tuple[str, str]]  # dtype and layout
@@ -97,7 +98,9 @@ def ask(worker: Any, call: Any) -> Peer:
     agents = [SimpleNamespace(**msgspec.msgpack.decode(payload.agent_metadata_bytes)) for payload in payloads]
     agent, payload = agents[0], payloads[0]
     backend = agent.attn_backend_name
-    dtypes = vars(agent).get(_DTYPES) or _dtypes_behind(payload.compatibility_hash, backend, worker)
+    version, dtypes = "", vars(agent).get(_DTYPES)
+    if not dtypes:
+        version, dtypes = _behind(payload.compatibility_hash, backend, worker)
     peer = Peer(
         address=f"{call.host}:{call.port}",
         engine_id=agent.engine_id,
@@ -108,8 +111,9 @@ def ask(worker: Any, call: Any) -> Peer:
         sends_from_gpu_memory="VRAM" in (getattr(agent, "region_mem_types", None) or ()),
         block_size=agent.block_size,
         blocks_per_id=agent.physical_blocks_per_logical_kv_block,
-        state_bytes=agent.ssm_sizes[1] * call.remote_tp_size,
+        state_bytes=tuple(agent.ssm_sizes),
         dtypes=(dtypes[0], dtypes[1]) if dtypes else None,
+        is_cpu_build=version.endswith("+cpu"),
         runs_kvpack=_DTYPES in vars(agent),
         packed={},
         backends={},
@@ -133,8 +137,8 @@ def _merge(peer: Peer, known: dict[str, Any], of_rank: dict[str, Any]) -> None:
             )
 
 
-def _dtypes_behind(peer_hash: str, backend: str, worker: Any) -> tuple[str, str] | None:
-    """Finds the dtypes with which this server would have the peer's compatibility hash.
+def _behind(peer_hash: str, backend: str, worker: Any) -> tuple[str, tuple[str, str] | None]:
+    """Finds the version and dtypes with which this server would have the peer's compatibility hash.
 
     A GPU peer needs vLLM's check of that hash turned off, and nothing else tells fp16 from bf16.
     """
@@ -152,8 +156,8 @@ def _dtypes_behind(peer_hash: str, backend: str, worker: Any) -> tuple[str, str]
         # The hash takes the version from nowhere else. In an untested release it may have other parameters.
         with mock.patch.object(vllm, "__version__", version), contextlib.suppress(TypeError):
             if hash_of(guess, backend, worker._TRANSFER_MODE) == peer_hash:
-                return model_dtype, kv_cache_dtype
-    return None
+                return version, (model_dtype, kv_cache_dtype)
+    return "", None
 
 
 class _With:

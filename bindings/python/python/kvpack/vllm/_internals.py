@@ -34,8 +34,9 @@ NAMES = (
     ("backend", f"{_CPU}:CPUAttentionBackend", "get_name"),
     ("impl", f"{_CPU}:CPUAttentionBackendImpl", "kv_cache_dtype"),
     ("specs", _SPECS, "ChunkedLocalAttentionSpec FullAttentionSpec MambaSpec SlidingWindowSpec"),
-    ("spec", f"{_SPECS}:SlidingWindowSpec", "head_size head_size_v sliding_window"),
-    ("spec", f"{_SPECS}:MambaSpec", "dtypes"),
+    ("spec", f"{_SPECS}:SlidingWindowSpec", "head_size head_size_v sliding_window block_size"),
+    ("spec", f"{_SPECS}:ChunkedLocalAttentionSpec", "attention_chunk_size"),
+    ("spec", f"{_SPECS}:MambaSpec", "dtypes shapes"),
     # Configuration
     ("engine_args", "vllm.engine.arg_utils:EngineArgs", "create_engine_config"),
     ("vllm_config", "vllm.config:VllmConfig", "cache_config compilation_config kv_transfer_config"),
@@ -51,7 +52,7 @@ NAMES = (
     ("super", _CONNECTOR, "__init__ build_connector_meta register_kv_caches update_state_after_alloc"),
     ("super", _CONNECTOR, "get_handshake_metadata get_num_new_matched_tokens has_pending_push_work"),
     ("self", _CONNECTOR, "connector_scheduler connector_worker"),
-    ("request", "vllm.v1.request:Request", "num_tokens request_id"),
+    ("request", "vllm.v1.request:Request", "kv_transfer_params num_tokens request_id"),
     ("blocks", "vllm.v1.core.kv_cache_manager:KVCacheBlocks", "get_block_ids"),
     # Its worker: the methods that are replaced
     ("worker", _WORKER, "_nixl_handshake add_remote_agent _cleanup_remote_engine"),
@@ -61,7 +62,7 @@ NAMES = (
     ("worker", _WORKER, "vllm_config kv_cache_config kv_transfer_config transfer_topo backend_name"),
     ("worker", _WORKER, "_TRANSFER_MODE _is_hma_required _layer_specs _physical_blocks_per_logical_kv_block"),
     ("worker", _WORKER, "device_kv_caches enable_heterogeneous_attn_post_process _mamba_ssm_size"),
-    ("worker", _WORKER, "block_size _background_nixl_handshake _failed_recv_reqs"),
+    ("worker", _WORKER, "block_size _background_nixl_handshake _failed_recv_reqs _recving_metadata"),
     ("worker", _WORKER, "compat_hash enforce_compat_hash tp_rank world_size xfer_stats"),
     ("connector_worker", _WORKER, "xfer_stats"),
     # The host buffer
@@ -72,6 +73,7 @@ NAMES = (
     ),
     ("worker", _WORKER, "attn_backends use_mla"),
     ("scheduler", _SCHEDULER, "use_host_buffer kv_cache_config vllm_config _build_save_meta _reqs_need_save"),
+    ("scheduler", _SCHEDULER, "_TRANSFER_MODE _prefill_backoff get_num_new_matched_tokens on_new_request"),
     ("scheduler_output", f"{_STEP}:SchedulerOutput", "scheduled_cached_reqs scheduled_new_reqs"),
     ("cached", f"{_STEP}:CachedRequestData", "new_block_ids num_computed_tokens req_ids resumed_req_ids"),
     ("started", f"{_STEP}:NewRequestData", "block_ids req_id"),

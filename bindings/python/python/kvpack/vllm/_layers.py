@@ -58,7 +58,10 @@ def state_forms(worker: Any) -> dict[str, str]:
         if isinstance(spec, _internals.specs.MambaSpec):
             dtypes = " and ".join(element_type(dtype, "auto") for dtype in spec.dtypes)
             is_apart = current_platform.is_cpu() and backends[name] not in _PORTABLE_STATES
-            forms[name] = f"{backends[name]}'s in {dtypes}" + (" in a CPU's order" if is_apart else "")
+            # Tensor parallelism divides the first axes. Speculative decoding widens the convolution's.
+            shapes = " and ".join(str(list(shape[1:])) for shape in spec.shapes)
+            order = " in a CPU's order" if is_apart else ""
+            forms[name] = f"{backends[name]}'s of {shapes} in {dtypes}{order}"
     return forms
 
 

@@ -45,7 +45,8 @@ class Report:
         """vLLM counts a failed handshake, and logs a traceback for it and for each request that waited."""
         error = kwargs.get("error")
         if isinstance(error, Refusal):
-            self._refuse(error, is_request=kwargs.get("req_id") is not None)
+            # A request that has all its blocks cached only tells the peer so, and does not fail.
+            self._refuse(error, self._counts and kwargs.get("req_id") in self._worker._recving_metadata)
         else:
             stock(*args, **kwargs)
 

@@ -13,6 +13,10 @@ _PLAIN_BACKENDS = (
 )
 
 
+class BadSetting(ValueError):
+    pass
+
+
 class Settings:
     def __init__(self, worker: Any) -> None:
         self._get = worker.kv_transfer_config.get_from_extra_config
@@ -23,7 +27,7 @@ class Settings:
 
         stated = self._get("kvpack_plain_backends", None)
         if not isinstance(stated, list | tuple | None):
-            raise ValueError(f"kvpack_plain_backends is {stated!r}, and must be a list of names")
+            raise BadSetting(f"kvpack_plain_backends is {stated!r}, and must be a list of names")
         self.plain_backends: Sequence[str] = _PLAIN_BACKENDS if stated is None else stated
         # Any plugin's backend has this name.
         self.trusted_backends: Sequence[str] = ["CUSTOM"] if stated is None else []
@@ -31,11 +35,11 @@ class Settings:
     def _one_of(self, key: str, default: str | None, *others: str) -> Any:
         value = self._get(key, default)
         if value not in (default, *others):
-            raise ValueError(f"{key} is {value!r}, and must be in {tuple(filter(None, (default, *others)))}")
+            raise BadSetting(f"{key} is {value!r}, and must be in {tuple(filter(None, (default, *others)))}")
         return value
 
     def _flag(self, key: str) -> bool:
         value = self._get(key, False)
         if not isinstance(value, bool):
-            raise ValueError(f"{key} is {value!r}, and must be true or false")
+            raise BadSetting(f"{key} is {value!r}, and must be true or false")
         return value

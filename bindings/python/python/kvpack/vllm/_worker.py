@@ -10,22 +10,26 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import zmq
+
 from . import _handshake, _host_buffer
 from ._gate import Gate
 from ._groups import obstacle
+from ._handshake import Refusal
 from ._internals import logger
 from ._layers import Layer, packed_layers
 from ._receiver import Receiver
 from ._report import Report
+from ._settings import BadSetting
 
 
 @contextlib.contextmanager
 def tolerating_change(mode: str) -> Iterator[None]:
-    """An untested release of vLLM may lack any name, and must then serve as it would without kvpack."""
+    """An untested release of vLLM may differ in anything, and must then serve as it would without kvpack."""
     try:
         yield
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
-        if mode != "untested":
+    except Exception as error:
+        if mode != "untested" or isinstance(error, BadSetting | Refusal | zmq.ZMQError):
             raise
         logger.warning(
             "kvpack cannot read this vLLM's handshake (%r), so it takes every peer on trust. Feed this "
