@@ -38,7 +38,7 @@ def test_vllm_alone_loses_the_rest_of_a_block(node, kvpack, is_whole):
 
 def test_a_step_saves_from_its_first_token_on_in_each_group():
     """Attention in blocks of 64, and a Mamba state that is followed by two speculative blocks."""
-    saved, groups = [], [Some(kv_cache_spec=Some(block_size=size)) for size in (64, 4096)]
+    saved, groups = [], [Some(layer_names=[], kv_cache_spec=Some(block_size=size)) for size in (64, 4096)]
     scheduler = Some(
         use_host_buffer=True,
         vllm_config=Some(

@@ -15,14 +15,15 @@ import torch
 import zmq
 
 import kvpack
-from kvpack.vllm import _internals
+from kvpack.vllm import _internals, _policies
 
 LISTED = {(owner, name) for owner, _, names in _internals.NAMES for name in names.split()}
-SOURCE = "".join(path.read_text() for path in Path(_internals.__file__).parent.glob("*.py"))
+MODULES = [path for path in Path(_internals.__file__).parent.glob("*.py") if path.stem != "_policies"]
+SOURCE = "".join(path.read_text() for path in MODULES)
 # What else the plugin handles. An attribute that is not theirs or its own counts as vLLM's.
 OTHER_TYPES = (str, list, set, dict, type, classmethod, partial, Queue, Logger, inspect.Signature)
 OTHER_TYPES += (inspect.BoundArguments, torch.Tensor, torch.Generator, zmq.Socket, kvpack.Backend)
-OTHER_TYPES += (prometheus_client.Counter,)
+OTHER_TYPES += (prometheus_client.Counter, _policies.Policy([], 0, False, None, None))
 
 
 def defines(owner, name):

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ._policies import policies
+
 _Groups = tuple[list[int], ...]
 
 
@@ -24,8 +26,7 @@ class _Tables:
         parallel_config = scheduler.vllm_config.parallel_config
         ranks = parallel_config.decode_context_parallel_size * parallel_config.prefill_context_parallel_size
         # The most tokens that a block of each group may stand for.
-        groups = scheduler.kv_cache_config.kv_cache_groups
-        self._sizes = [ranks * cache_group.kv_cache_spec.block_size for cache_group in groups]
+        self._sizes = [ranks * policy.block_size for policy in policies(scheduler.kv_cache_config)]
         self._tables: dict[str, list[list[int]]] = {}
 
     def save(self, stock: Callable[[Any, Any], None], metadata: Any, scheduler_output: Any) -> None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import _internals
 from ._handshake import Peer, Refusal
 from ._layers import LAYOUTS, Layer, state_forms
+from ._policies import policies
 
 # vLLM's id for a block that a window has left behind.
 _NULL = 0
@@ -32,9 +32,8 @@ def obstacle(worker: Any, layers: list[Layer]) -> str | None:
     """Why kvpack cannot convert for this worker, if it cannot."""
     if worker._TRANSFER_MODE != "pull":
         return "the connector pushes"
-    specs = _internals.specs
-    by_token = (specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.ChunkedLocalAttentionSpec)
-    known = {layer.name for layer in layers if isinstance(worker._layer_specs[layer.name], by_token)}
+    by_token = {name for each in policies(worker.kv_cache_config) if each.is_by_token for name in each.names}
+    known = {layer.name for layer in layers} & by_token
     if others := worker._layer_specs.keys() - known - state_forms(worker).keys():
         return f"the cache of {min(others)} is of a kind that kvpack does not know"
     if worker._physical_blocks_per_logical_kv_block != 1:
@@ -45,15 +44,13 @@ def obstacle(worker: Any, layers: list[Layer]) -> str | None:
 
 
 def groups_of(worker: Any, layers: list[Layer]) -> list[Group]:
-    groups, kv_cache_config = [], worker.kv_cache_config
-    for index in kv_cache_config.transfer_group_ids:
-        cache_group = kv_cache_config.kv_cache_groups[index]
-        own = [layer for layer in layers if layer.name in cache_group.layer_names]
-        spec = worker._layer_specs[own[0].name] if own else None
-        # With the hybrid manager off, a layer's spec is full attention's, though it still names a window.
-        window = spec.sliding_window if isinstance(spec, _internals.specs.SlidingWindowSpec) else None
-        groups.append(Group(index, own, cache_group.kv_cache_spec.block_size, window))
-    return groups
+    return [
+        Group(
+            index, [layer for layer in layers if layer.name in policy.names], policy.block_size, policy.window
+        )
+        for index, policy in enumerate(policies(worker.kv_cache_config))
+        if index in worker.kv_cache_config.transfer_group_ids
+    ]
 
 
 class Pairing:

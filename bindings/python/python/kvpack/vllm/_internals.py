@@ -1,6 +1,7 @@
 """Every name of vLLM's that the plugin imports, overrides, replaces or reads. vLLM promises none of them.
 
 The other modules import vLLM's objects from here, and a test holds this list to their code and to vLLM's.
+Only `_policies` has names of its own, which differ between releases.
 """
 
 import logging
@@ -33,9 +34,8 @@ NAMES = (
     ("get_attn_backend", f"{_CPU}:CPUAttentionBackend", "get_name"),
     ("backend", f"{_CPU}:CPUAttentionBackend", "get_name"),
     ("impl", f"{_CPU}:CPUAttentionBackendImpl", "kv_cache_dtype"),
-    ("specs", _SPECS, "ChunkedLocalAttentionSpec FullAttentionSpec MambaSpec SlidingWindowSpec"),
-    ("spec", f"{_SPECS}:SlidingWindowSpec", "head_size head_size_v sliding_window block_size"),
-    ("spec", f"{_SPECS}:ChunkedLocalAttentionSpec", "attention_chunk_size"),
+    ("specs", _SPECS, "MambaSpec"),
+    ("spec", f"{_SPECS}:AttentionSpec", "head_size head_size_v"),
     ("spec", f"{_SPECS}:MambaSpec", "dtypes shapes"),
     # Configuration
     ("engine_args", "vllm.engine.arg_utils:EngineArgs", "create_engine_config"),
@@ -79,9 +79,6 @@ NAMES = (
     ("started", f"{_STEP}:NewRequestData", "block_ids req_id"),
     ("parallel_config", "vllm.config:ParallelConfig", "decode_context_parallel_size"),
     ("parallel_config", "vllm.config:ParallelConfig", "prefill_context_parallel_size"),
-    ("kv_cache_config", f"{_SPECS}:KVCacheConfig", "kv_cache_groups"),
-    ("cache_group", f"{_SPECS}:KVCacheGroupSpec", "kv_cache_spec layer_names"),
-    ("kv_cache_spec", f"{_SPECS}:KVCacheSpec", "block_size"),
     # The handshake
     ("call", f"{_WORKER}._nixl_handshake", "host port expected_engine_id"),
     ("call", f"{_WORKER}._nixl_handshake", "remote_dcp_size remote_pp_size remote_tp_size"),
