@@ -33,10 +33,10 @@ class _Tables:
         """Shows vLLM the blocks from the step's first token on, as if the step had allocated them."""
         scheduler_output = copy.copy(scheduler_output)
         cached = scheduler_output.scheduled_cached_reqs = copy.copy(scheduler_output.scheduled_cached_reqs)
+        resumed = vars(cached).get("resumed_req_ids", ())  # from vLLM 0.34 they are among the new
         steps = zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True)
         cached.new_block_ids = [
-            self._written(request, new, computed, request in cached.resumed_req_ids)
-            for request, new, computed in steps
+            self._written(request, new, computed, request in resumed) for request, new, computed in steps
         ]
         for started in scheduler_output.scheduled_new_reqs:
             self._written(started.req_id, started.block_ids, 0, is_fresh=True)

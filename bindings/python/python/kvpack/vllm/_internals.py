@@ -1,7 +1,7 @@
 """Every name of vLLM's that the plugin imports, overrides, replaces or reads. vLLM promises none of them.
 
 The other modules import vLLM's objects from here, and a test holds this list to their code and to vLLM's.
-Only `_policies` has names of its own, which differ between releases.
+Names that only some releases have are not here: they are in `_policies`, and one in `_chunks`.
 """
 
 import logging
@@ -75,7 +75,7 @@ NAMES = (
     ("scheduler", _SCHEDULER, "use_host_buffer kv_cache_config vllm_config _build_save_meta _reqs_need_save"),
     ("scheduler", _SCHEDULER, "_TRANSFER_MODE _prefill_backoff get_num_new_matched_tokens on_new_request"),
     ("scheduler_output", f"{_STEP}:SchedulerOutput", "scheduled_cached_reqs scheduled_new_reqs"),
-    ("cached", f"{_STEP}:CachedRequestData", "new_block_ids num_computed_tokens req_ids resumed_req_ids"),
+    ("cached", f"{_STEP}:CachedRequestData", "new_block_ids num_computed_tokens req_ids"),
     ("started", f"{_STEP}:NewRequestData", "block_ids req_id"),
     ("parallel_config", "vllm.config:ParallelConfig", "decode_context_parallel_size"),
     ("parallel_config", "vllm.config:ParallelConfig", "prefill_context_parallel_size"),

@@ -1,7 +1,7 @@
 """Which tokens each of vLLM's cache groups keeps.
 
 Up to 0.34 a group's spec says so, and from 0.35 its manager. `_internals` cannot list names that only some
-releases have, so they are all read here.
+releases have, so these are read here.
 """
 
 from dataclasses import dataclass

@@ -20,6 +20,8 @@ class Report:
         self._count_once("info", 1, kvpack.__version__, kvpack.selected_backend().name, layout, mode)
 
     def admission(self, peer: Peer, route: str, doubts: dict[str, str]) -> None:
+        if not self._is_first(peer, "admitted"):  # vLLM may shake hands again
+            return
         if doubts:
             logger.warning(
                 "kvpack takes blocks from %s: %s, on trust: %s",
@@ -53,9 +55,13 @@ class Report:
     def _refuse(self, refusal: Refusal, is_request: bool) -> None:
         if is_request:
             self._count_once("refused_requests", 1, refusal.reason)
-        if (key := (refusal.peer.engine_id, refusal.reason)) not in self._logged:
-            self._logged.add(key)
+        if self._is_first(refusal.peer, refusal.reason):
             logger.error("%s", refusal)
+
+    def _is_first(self, peer: Peer, event: str) -> bool:
+        is_first = (peer.engine_id, event) not in self._logged
+        self._logged.add((peer.engine_id, event))
+        return is_first
 
     def _count_once(self, metric: str, value: float, *labels: str) -> None:
         """For what every rank sees."""
