@@ -35,7 +35,7 @@ def install(platform: Any) -> None:
 
 
 def _pack_fused(kv_cache: Any, indices: Any) -> bool:
-    """vLLM 0.32 to 0.35. False if the work is left to vLLM."""
+    """vLLM 0.31 to 0.35. False if the work is left to vLLM."""
     if kv_cache.dim() == 3 or len(indices) == 0:  # a latent (MLA) cache is read as it arrives
         return True
     _, _, block_size, row = kv_cache.shape
