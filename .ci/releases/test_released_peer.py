@@ -33,7 +33,7 @@ def start(node, monkeypatch):  # noqa: F811
 )
 def test_the_decoder_reads_what_its_peer_announces(start, prefill, decode, backend, layout, setting):
     """Each setting refuses a peer that announces nothing."""
-    silent, announcing = (start(prefill, "1.0", backend=backend, kvpack=mode) for mode in ("off", "on"))
-    decoder = start(decode, "2.0", **setting)
+    silent, announcing = (start(prefill, "0.32.1", backend=backend, kvpack=mode) for mode in ("off", "on"))
+    decoder = start(decode, "0.32.2", **setting)
     assert hand_off(silent, decoder, layout) is None
     assert is_right(hand_off(announcing, decoder, layout))
