@@ -28,7 +28,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]
 pub enum Error {
-    /// A name is not that of any backend, layout, element type or rotary order.
+    /// A name is not that of any backend, layout, element type, rotary order or `isa` of vLLM's.
     #[error("unknown {kind} {name:?}: expected one of {expected}")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String, expected: String },

@@ -12,14 +12,15 @@ pub const TABLE_TESTS: Tests<fn()> = named![every_layout_element_size_and_cast_h
 
 fn writes_the_released_bytes(backend: Backend) {
     let mut wrong = String::new();
-    for (Conversion { layout, from, to }, shapes, expected) in rows() {
+    for (conversion, shapes, expected) in rows() {
         let mut hash = Sha256::new();
         for shape in shapes.split(',') {
-            hash.update(cast_slice(&Conversion { layout, from, to }.output(backend, parse_shape(shape))));
+            hash.update(cast_slice(&conversion.output(backend, parse_shape(shape))));
         }
         let digest: String = hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
         if digest != expected {
-            wrong += &format!("{layout}\t{from}\t{to}\t{shapes}\t{digest}\n");
+            let Conversion { layout, from, to, scales } = conversion;
+            wrong += &format!("{layout}\t{from}\t{to}\t{scales}\t{shapes}\t{digest}\n");
         }
     }
     assert!(wrong.is_empty(), "these rows differ from the table:\n{wrong}");
@@ -35,9 +36,12 @@ fn every_layout_element_size_and_cast_has_a_row() {
                 // The raw bits of a size stand for all its types, and one layout for all in a cast.
                 let distinct =
                     if from == to { from.name().starts_with("bits") } else { layout == Layout::Plain };
-                let conversion = Conversion { layout, from, to };
-                if distinct && conversion.plan(Backend::Scalar, shape).is_ok() {
-                    needed.push(conversion);
+                let is_scaled = (from.size() == 1) != (to.size() == 1);
+                for &scales in if is_scaled { &["alike", "by-head", "none"][..] } else { &["none"] } {
+                    let conversion = Conversion { layout, from, to, scales };
+                    if distinct && conversion.plan(Backend::Scalar, shape).is_ok() {
+                        needed.push(conversion);
+                    }
                 }
             }
         }
@@ -51,9 +55,9 @@ fn every_layout_element_size_and_cast_has_a_row() {
 fn rows() -> impl Iterator<Item = (Conversion, &'static str, &'static str)> {
     include_str!("../data/released-digests.tsv").lines().skip(1).map(|row| {
         let fields: Vec<_> = row.split('\t').collect();
-        let [layout, from, to, shapes, digest] = fields[..] else { panic!("{row}") };
+        let [layout, from, to, scales, shapes, digest] = fields[..] else { panic!("{row}") };
         let [from, to] = [from, to].map(|dtype| dtype.parse().unwrap());
-        (Conversion { layout: layout.parse().unwrap(), from, to }, shapes, digest)
+        (Conversion { layout: layout.parse().unwrap(), from, to, scales }, shapes, digest)
     })
 }
 
@@ -69,6 +73,7 @@ struct Conversion {
     layout: Layout,
     from: DType,
     to: DType,
+    scales: &'static str,
 }
 
 impl Conversion {
@@ -76,11 +81,18 @@ impl Conversion {
         let fused = |dtype| Format::fused(dtype, shape, Order::HeadMajor);
         let builder =
             Plan::builder(fused(self.from)?, fused(self.to)?.with_layout(self.layout)?).backend(backend);
-        let (key_scale, value_scale) = (0.5, 0.0213);
-        match (self.from.size(), self.to.size()) {
+        let of_head = |head: usize| {
+            let [key_scale, value_scale] = [0.5, 0.0213].map(|scale| scale * (head + 1) as f32);
+            if self.to.size() == 1 {
+                Cast::Quantize { key_scale, value_scale }
+            } else {
+                Cast::Dequantize { key_scale, value_scale }
+            }
+        };
+        match self.scales {
+            "alike" => builder.cast(of_head(0)),
+            "by-head" => builder.cast_by_head((0..shape.heads).map(of_head)),
             _ if self.from == self.to => builder,
-            (2.., 1) => builder.cast(Cast::Quantize { key_scale, value_scale }),
-            (1, 2..) => builder.cast(Cast::Dequantize { key_scale, value_scale }),
             _ => builder.cast(Cast::Round),
         }
         .build()

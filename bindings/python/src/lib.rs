@@ -36,7 +36,7 @@ mod _native {
         cast::{Dequantize, Quantize},
         convert::convert,
         device::Batch,
-        engine::{heads_of_rank, vllm_layout},
+        engine::{heads_of_rank, vllm_layout, vllm_reads_alike_everywhere},
         pack::{pack, unpack},
         program::run_program,
         vllm_op::reshape_and_cache,

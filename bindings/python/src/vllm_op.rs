@@ -1,6 +1,6 @@
 //! The work of `kvpack.vllm.reshape_and_cache`, which runs for every layer of every decoded token.
 
-use kvpack::{Cast, DType, Format, Layout, Order, Request, Shape};
+use kvpack::{Cast, Layout, Order, Request};
 use pyo3::prelude::*;
 
 use crate::cache::Layer;
@@ -12,16 +12,16 @@ use crate::plans::Recipe;
 use crate::tensor::{Access, Tensor};
 use crate::threads::Threads;
 
-/// `layout` is None for vLLM's `neon`. `fp8` is the caches' element type, the key's scale and the value's.
+/// `fp8` is the caches' element type, the key's scale and the value's.
 #[pyfunction]
-#[pyo3(name = "_reshape_and_cache", signature = (key, value, key_cache, value_cache, slot_mapping, layout, fp8, /))]
+#[pyo3(name = "_reshape_and_cache", signature = (key, value, key_cache, value_cache, slot_mapping, isa, fp8, /))]
 pub fn reshape_and_cache(
     key: &Bound<'_, PyAny>,
     value: &Bound<'_, PyAny>,
     key_cache: &Bound<'_, PyAny>,
     value_cache: &Bound<'_, PyAny>,
     slot_mapping: &Bound<'_, PyAny>,
-    layout: Option<&str>,
+    isa: &str,
     fp8: Option<(Bound<'_, PyAny>, f32, f32)>,
 ) -> Result<()> {
     let py = key.py();
@@ -51,7 +51,7 @@ pub fn reshape_and_cache(
     let value_cache = open("value_cache", value_cache, None, Access::Write)?;
     let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
         .map_err(|refusal| refusal.about("the caches"))?;
-    let layout = layout.map_or_else(|| neon_layout(&caches.format), str::parse)?;
+    let layout = Layout::of_vllm_isa(isa, caches.format.dtype(), caches.format.shape())?;
     let packed = caches.format_in(layout).map_err(|refusal| refusal.about("the caches"))?;
 
     let step =
@@ -73,11 +73,4 @@ fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Acce
 fn has_no_tokens(key: &Bound<'_, PyAny>) -> PyResult<bool> {
     let shape = key.getattr_opt("shape")?.map(|shape| shape.extract::<Vec<usize>>()).transpose()?;
     Ok(matches!(shape.as_deref(), Some([0, _, _])))
-}
-
-/// `neon` names two layouts: which one depends on the dtype and the CPU.
-fn neon_layout(cache: &Format) -> kvpack::Result<Layout> {
-    let (dtype, shape) = (cache.dtype(), Shape { value_dim: cache.shape().key_dim, ..cache.shape() });
-    let is_bfmmla = dtype == DType::Bf16 && Layout::read_by_vllm(dtype, dtype, shape)? == Layout::Bfmmla;
-    Ok(if is_bfmmla { Layout::Bfmmla } else { Layout::Vec })
 }

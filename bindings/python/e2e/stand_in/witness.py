@@ -53,9 +53,10 @@ def watch(name):
 
 def time_the_worker():
     """The time in the connector's two calls of each step, and the part of it in which NIXL moves bytes."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector, NixlConnectorWorker
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnectorWorker
 
-    seconds = collections.Counter()
+    seconds, workers = collections.Counter(), []
 
     def timed(owner, name, account):
         method = getattr(owner, name)
@@ -67,14 +68,21 @@ def time_the_worker():
             if name == "get_transfer_results" and result.finished_recving and switched_on("blocked"):
                 record("blocked", seconds)
             if name == "get_transfer_results" and (
-                result.finished_recving or not args[0].connector_worker._recving_metadata
+                result.finished_recving or not workers[0]._recving_metadata
             ):
                 seconds.clear()
             return result
 
         setattr(owner, name, replacement)
 
-    timed(NixlConnector, "start_load_kv", "connector")
-    timed(NixlConnector, "get_transfer_results", "connector")
+    def create_connector(*args, **kwargs):
+        """The instance's methods, so that kvpack's overrides are timed too."""
+        connector = create(*args, **kwargs)
+        workers.extend(filter(None, [connector.connector_worker]))
+        timed(connector, "start_load_kv", "connector")
+        timed(connector, "get_transfer_results", "connector")
+        return connector
+
+    create, KVConnectorFactory.create_connector = KVConnectorFactory.create_connector, create_connector
     for name in ("_read_blocks", "_pop_done_transfers", "_get_new_notifs"):
         timed(NixlConnectorWorker, name, "nixl")

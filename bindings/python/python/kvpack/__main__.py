@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from ._native import _run_program
-from .vllm._releases import SUPPORTED, is_supported
+from .vllm._adapter.releases import SUPPORTED, is_supported
 
 
 def _provides_vllm(distribution: metadata.Distribution) -> bool:

@@ -10,6 +10,7 @@ __all__ = [
     "__version__",
     "_reshape_and_cache",
     "_run_program",
+    "_vllm_reads_alike_everywhere",
     "backends",
     "convert",
     "enable_backend",
@@ -146,11 +147,14 @@ def _reshape_and_cache(
     key_cache: _Tensor,
     value_cache: _Tensor,
     slot_mapping: _Tensor,
-    layout: str | None,
+    isa: str,
     fp8: tuple[str, float, float] | None,
     /,
 ) -> None: ...
 def _run_program(arguments: Sequence[str], vllm: tuple[str | None, bool, str] | None, /) -> NoReturn: ...
+def _vllm_reads_alike_everywhere(
+    model_dtype: str, cache_dtype: str, block_size: int, dim: int, /
+) -> bool: ...
 def backends() -> list[Backend]: ...
 def selected_backend() -> Backend: ...
 def enable_backend(name: str) -> Backend: ...

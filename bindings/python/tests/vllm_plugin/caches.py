@@ -5,12 +5,26 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+import vllm
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 BLOCKS, HEADS = 64, 2
+RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
+# From 0.35 a group's manager says which tokens it keeps, and before that its spec.
+HAS_MANAGERS = RELEASE >= (0, 35)
+# From 0.35 a decoder loads as many tokens as the ticket names, and computes the others itself.
+COMPUTES_THE_REST = RELEASE >= (0, 35)
+
+
+def attention(kind, shape, **policy):
+    """A layer's spec, and from 0.35 its manager's configuration."""
+    if HAS_MANAGERS:
+        return kv.AttentionSpec(**shape), getattr(managers, f"{kind}Manager").config(**policy)
+    return getattr(kv, f"{kind}Spec")(**shape, **policy), None
 
 
 @dataclass(frozen=True)
@@ -18,21 +32,21 @@ class Full:
     scale: int = 1  # blocks so many times longer, of heads as many times narrower
     backend: str | None = None  # in place of the node's
 
-    def spec(self, **shape):
-        return kv.FullAttentionSpec(**shape)
+    def describe(self, shape):
+        return attention("FullAttention", shape)
 
 
 @dataclass(frozen=True)
 class Window(Full):
     tokens: int = 150
 
-    def spec(self, **shape):
-        return kv.SlidingWindowSpec(**shape, sliding_window=self.tokens)
+    def describe(self, shape):
+        return attention("SlidingWindow", shape, sliding_window=self.tokens)
 
 
 class Chunks(Full):
-    def spec(self, **shape):
-        return kv.ChunkedLocalAttentionSpec(**shape, attention_chunk_size=256)
+    def describe(self, shape):
+        return attention("ChunkedLocalAttention", shape, attention_chunk_size=256)
 
 
 @dataclass(frozen=True)
@@ -41,14 +55,15 @@ class State(Full):
     dtype: torch.dtype = torch.float32
     width: int = 3
 
-    def spec(self, **shape):
-        return kv.MambaSpec(
+    def describe(self, shape):
+        spec = kv.MambaSpec(
             block_size=1024,
             shapes=((96, self.width), (2, 16, 16)),
             dtypes=(shape["dtype"], self.dtype),
-            page_size_padded=kv.FullAttentionSpec(**shape).page_size_bytes,
+            page_size_padded=Full().describe(shape)[0].page_size_bytes,
             mamba_type=MambaAttentionBackendEnum[self.backend.replace("2_ATTN", "2")],
         )
+        return spec, managers.MambaManager.config() if HAS_MANAGERS else None
 
 
 class Attention(AttentionLayerBase):
@@ -62,15 +77,18 @@ class Attention(AttentionLayerBase):
     def get_kv_cache_spec(self, vllm_config):
         return self._spec
 
+    def get_kv_cache_config(self, vllm_config):
+        raise NotImplementedError
+
 
 def backend_named(name, kernel_block_size):
     class Backend(cpu_attn.CPUAttentionBackend):
         get_name = staticmethod(lambda: name)
         full_cls_name = staticmethod(lambda: name)
         if kernel_block_size:
-            get_supported_kernel_block_sizes = staticmethod(lambda *_: [kernel_block_size])
+            get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [kernel_block_size])
         else:
-            get_supported_kernel_block_sizes = staticmethod(lambda *_: [cpu_attn.MultipleOf(16)])
+            get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [cpu_attn.MultipleOf(16)])
 
     return Backend
 
@@ -78,31 +96,43 @@ def backend_named(name, kernel_block_size):
 class Caches:
     """Each group has a layer for each of `dims`. What nobody has written is NaN."""
 
-    def __init__(self, config, backend, kernel_block_size, dims, groups):
+    def __init__(self, config, backend, kernel_block_size, dims, groups, heads):
         dtype, block_size = config.model_config.dtype, config.cache_config.block_size
         self._per_id = block_size // (kernel_block_size or block_size)
-        pages = [torch.full((BLOCKS, HEADS * block_size * 2 * dim), torch.nan, dtype=dtype) for dim in dims]
-        self.tensors, self._specs = {}, [{} for _ in groups]
+        pages = [torch.full((BLOCKS, heads * block_size * 2 * dim), torch.nan, dtype=dtype) for dim in dims]
+        self.tensors, self._specs, policies = {}, [{} for _ in groups], [None] * len(groups)
         for index, (dim, page) in enumerate(zip(dims, pages, strict=True)):
             for position, group in enumerate(groups):
                 name, size = f"layers.{index * len(groups) + position}.attn", block_size * group.scale
-                shape = {"block_size": size, "num_kv_heads": HEADS, "head_size": dim // group.scale}
-                spec = self._specs[position][name] = group.spec(**shape, dtype=dtype)
+                shape = {"block_size": size, "num_kv_heads": heads, "head_size": dim // group.scale}
+                spec, policies[position] = group.describe(shape | {"dtype": dtype})
+                self._specs[position][name] = spec
                 isa = cpu_attn._get_attn_isa(dtype, size, shape["head_size"])
                 named = backend_named(group.backend or backend, kernel_block_size)
                 config.compilation_config.static_forward_context[name] = Attention(named, spec, isa)
-                tiles = (-1, HEADS, size // self._per_id, 2 * shape["head_size"])
+                tiles = (-1, heads, size // self._per_id, 2 * shape["head_size"])
                 self.tensors[name] = page if isinstance(group, State) else page.view(tiles)
 
-        self.block_size = math.lcm(*(spec.block_size for specs in self._specs for spec in specs.values()))
+        firsts = [next(iter(specs.values())) for specs in self._specs]
+        self.block_size = math.lcm(*(spec.block_size for spec in firsts))
 
-        def with_specs(of_group):
-            groups = [kv.KVCacheGroupSpec(list(specs), of_group(specs)) for specs in self._specs]
-            return kv.KVCacheConfig(BLOCKS, [], groups)
+        def config_of(make_group):
+            config = kv.KVCacheConfig(BLOCKS, [], list(map(make_group, self._specs, firsts, policies)))
+            config.hash_block_size, config.global_kv_cache_groups = block_size, config.kv_cache_groups
+            return config
 
-        self.for_scheduler = self.for_worker = with_specs(lambda specs: next(iter(specs.values())))
-        if len(set(dims)) > 1:
-            self.for_worker = with_specs(lambda specs: kv.UniformTypeKVCacheSpecs(block_size, specs))
+        if HAS_MANAGERS:
+            self.for_scheduler = config_of(
+                lambda specs, one, policy: kv.KVCacheGroup(specs, policy, one.block_size)
+            )
+        else:
+            self.for_scheduler = config_of(lambda specs, one, _: kv.KVCacheGroupSpec(list(specs), one))
+        self.for_worker = self.for_scheduler
+        if len(set(dims)) > 1 and not HAS_MANAGERS:
+            uniform = kv.UniformTypeKVCacheSpecs
+            self.for_worker = config_of(
+                lambda specs, *_: kv.KVCacheGroupSpec([*specs], uniform(block_size, specs))
+            )
 
     def _layers(self, tables):
         for specs, table in zip(self._specs, tables, strict=True):

@@ -3,8 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from caches import RELEASE
 from nodes import Node, write_model
 from vllm.engine.arg_utils import EngineArgs
+
+from kvpack.vllm._adapter import releases
+
+# So that a release can be tried before it is supported. `.ci/vllm` runs those that are.
+releases.TESTED.append("{}.{}".format(*RELEASE))
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +49,13 @@ def background():
 def node(model, background):
     started = []
 
-    def start(**options):
+    def start(model=model, **options):
         started.append(Node(model, **options))
         return started[-1]
 
     yield start
+    for each in started:  # a handshake that a heartbeat began must not outlive its peer
+        each.worker.connector_worker._handshake_initiation_executor.shutdown()
     for each in started:
         each.worker.shutdown()
         background.submit(each.scheduler.connector.shutdown)  # which waits for its listener to time out

@@ -13,6 +13,8 @@ from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 import kvpack
 
 GPU = {"backend": "FLASH_ATTN", "kvpack": "off"}
+ANNOUNCING_GPU = GPU | {"kvpack": "on"}
+BUFFERED = ANNOUNCING_GPU | {"host_buffer": True}
 STOCK_CPU = {"kvpack": "off"}
 OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 
@@ -24,10 +26,10 @@ def rows(row):
 
 
 def plain_blocks(cache, count, num_tokens, tail, computed_in=None):
-    _, _, block_size, row = cache.shape
-    tokens = rows(row)[: count * block_size].to(computed_in or cache.dtype).to(cache.dtype, copy=True)
+    _, heads, block_size, row = cache.shape
+    tokens = rows(row)[: count * block_size, :heads].to(computed_in or cache.dtype).to(cache.dtype, copy=True)
     tokens[num_tokens:] = tail
-    return tokens.view(count, block_size, HEADS, row).transpose(1, 2).contiguous()
+    return tokens.view(count, block_size, heads, row).transpose(1, 2).contiguous()
 
 
 def native(blocks):
@@ -56,6 +58,28 @@ def prefill(source, num_tokens, layout):
 
 def hand_off(source, decoder, layout, num_tokens=97):
     return decoder.decode(num_tokens, prefill(source, num_tokens, layout), source)
+
+
+def without_count(ticket):
+    """As some routers pass it on."""
+    return {key: value for key, value in ticket.items() if key != "remote_num_tokens"}
+
+
+def window_is_right(layers, num_tokens, first_token):
+    """Exact from `first_token` on, with a zeroed tail, and without NaN anywhere in that token's block."""
+    assert layers, "the request failed"
+    for layer in layers:
+        _, _, block_size, row = layer.shape
+        layout = kvpack.vllm_layout(layer.dtype, block_size=block_size, key_dim=row // 2)
+        found, expected = layer.clone(), native(plain_blocks(layer, len(layer), num_tokens, 0))
+        kvpack.unpack([found, expected], range(len(layer)), layout=layout)
+        found, expected = (blocks.transpose(1, 2).flatten(0, 1) for blocks in (found, expected))
+        start = max(0, first_token)
+        if not (
+            found[start:].equal(expected[start:]) and found[start - start % block_size :].isfinite().all()
+        ):
+            return False
+    return True
 
 
 def is_right(layers, num_tokens=97, tail=0, computed_in=None):

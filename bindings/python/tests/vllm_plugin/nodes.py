@@ -8,12 +8,12 @@ import time
 import uuid
 from unittest import mock
 
+import msgspec
 import stand_in_host_buffer
 from caches import BLOCKS, HEADS, Caches, Full
 from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.utils.hashing import sha256
@@ -29,10 +29,10 @@ LOOPBACK = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_N
 kv_cache_utils.init_none_hash(sha256)
 
 
-def write_model(directory):
+def write_model(directory, heads=HEADS):
     """A configuration with no weights, which is all that a connector reads."""
     model = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 3}
-    model |= {"hidden_size": 128, "num_attention_heads": HEADS, "max_position_embeddings": 1024}
+    model |= {"hidden_size": 64 * heads, "num_attention_heads": heads, "max_position_embeddings": 1024}
     (directory / "config.json").write_text(json.dumps(model))
     return str(directory)
 
@@ -43,6 +43,12 @@ def reserve_port():
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", 0))
     return reservation
+
+
+def copy_blocks(sources, destinations, blocks, places, direction):
+    """In place of vLLM's copy, which would put its indices on a real device."""
+    for name, source in sources.items():
+        destinations[name][places] = source.cpu()[blocks]
 
 
 class Node:
@@ -64,6 +70,7 @@ class Node:
         connector="NixlConnector",
         host_buffer=False,
         chunk=None,
+        unsaid=None,
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -80,7 +87,14 @@ class Node:
         config.cache_config.enable_prefix_caching = prefix_caching
         config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
-        self.layers = Caches(config, backend, kernel_block_size, dims, groups or [Full()])
+        self.layers = Caches(
+            config,
+            backend,
+            kernel_block_size,
+            dims,
+            groups or [Full()],
+            model_config.get_total_num_kv_heads(),
+        )
         self.caches, self.block_size = self.layers.tensors, block_size
         self.loaded_blocks, self.stats = [], []
         if shared_layer:
@@ -93,7 +107,7 @@ class Node:
         with (
             mock.patch.dict(os.environ, environment),
             mock.patch.dict(KVConnectorFactory._registry),
-            mock.patch("kvpack.vllm._hook.install"),
+            mock.patch("kvpack.vllm._fixes.slow_packer.install"),
             mock.patch("os.sched_setaffinity"),
             mock.patch.multiple(
                 base_worker,
@@ -109,7 +123,7 @@ class Node:
                 config, KVConnectorRole.WORKER, self.layers.for_worker
             )
             self.worker.register_kv_caches(self.caches)
-            self.worker.set_host_xfer_buffer_ops(copy_kv_blocks)
+            self.worker.set_host_xfer_buffer_ops(copy_blocks)
             self.scheduler = Scheduler(
                 config,
                 self.layers.for_scheduler,
@@ -117,8 +131,11 @@ class Node:
                 self.layers.block_size,
                 hash_block_size=block_size,
             )
-        payloads = {(0, 0): self.worker.get_handshake_metadata()}
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
+        payload = self.worker.get_handshake_metadata()
+        fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
+        fields.pop(unsaid, None)
+        payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): payload})
         reservation.close()
 
     def submit(self, num_tokens, transfer):
@@ -149,13 +166,14 @@ class Node:
             failed_recving=results.failed_recving,
             invalid_block_ids=self.worker.get_block_ids_with_load_errors(),
         )
+        indices = {request: index for index, request in enumerate(running)}
         output = ModelRunnerOutput(
             req_ids=running,
-            req_id_to_index={request: index for index, request in enumerate(running)},
             sampled_token_ids=[
                 [] if self.scheduler.requests[request].is_prefill_chunk else [0] for request in running
             ],
             kv_connector_output=transfers,
+            **{"req_id_to_index": indices} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {},
         )
         outputs = self.scheduler.update_from_output(scheduled, output)
         return outputs[0].outputs if outputs else []

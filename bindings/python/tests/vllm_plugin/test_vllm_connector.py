@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from caches import Window
-from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, prefill
+from caches import COMPUTES_THE_REST, Window
+from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, prefill, without_count
 
 import kvpack
 
@@ -46,7 +46,7 @@ def test_layers_of_different_head_sizes_and_one_that_shares_a_cache(node):
 
 def other_cpu(node, monkeypatch, layout=OTHER_LAYOUT):
     with monkeypatch.context() as patch:
-        patch.setattr("kvpack.vllm._layers.find_layout", lambda *_: layout)
+        patch.setattr("kvpack.vllm._adapter.cache.find_layout", lambda *_: layout)
         return node()
 
 
@@ -70,7 +70,7 @@ def test_a_backend_can_be_stated_to_be_plain(node):
 
 
 @pytest.mark.parametrize(
-    "name", ["TRITON_FLASH_ATTN", "TRITON_FLASHINFER", "FLASHINFER_TS", "ROCM_RDNA_ATTN"]
+    "name", ["TRITON_FLASH_ATTN", "TRITON_FLASHINFER", "FLASHINFER_TS", "ROCM_RDNA_ATTN", "XPU_ATTN"]
 )
 def test_backends_with_plain_rows(node, name):
     assert is_right(hand_off(node(**GPU | {"backend": name}), node(kvpack="strict"), "plain"))
@@ -81,13 +81,6 @@ def test_rocm_pages(node, block_size):
     source, decoder = node(**ROCM, block_size=block_size), node()
     for num_tokens in (1, 97, 200):
         assert is_right(hand_off(source, decoder, "rocm", num_tokens), num_tokens), num_tokens
-
-
-def test_rocm_pages_are_not_divided_among_ranks(node, log):
-    source, decoder = node(**ROCM), node()
-    decoder.worker.connector_worker.world_size = 2
-    assert hand_off(source, decoder, "rocm") is None
-    assert "cannot divide the pages of ROCM_ATTN" in log.text
 
 
 @pytest.mark.parametrize(("sent", "own"), [("float16", "bfloat16"), ("bfloat16", "float16")])
@@ -112,8 +105,7 @@ def test_a_bad_setting_is_an_error(node, setting):
 
 def test_the_tail_is_zeroed_when_a_router_drops_the_token_count(node):
     source = node(**GPU)
-    ticket = prefill(source, 97, "plain")
-    del ticket["remote_num_tokens"]
+    ticket = without_count(prefill(source, 97, "plain"))
     assert is_right(node().decode(97, ticket, source))
 
 
@@ -125,8 +117,12 @@ def test_the_decoders_prompt_may_have_one_more_token(node):
 @pytest.mark.parametrize(("prefilled", "asked"), [(70, 97), (64, 65), (97, 200)])
 def test_a_transfer_that_is_too_short_fails_alone(node, log, prefilled, asked):
     source, decoder = node(**GPU), node()
-    assert decoder.decode(asked, prefill(source, prefilled, "plain"), source) is None
-    assert f"holds at most {prefilled} of {asked} tokens" in log.text
+    layers = decoder.decode(asked, prefill(source, prefilled, "plain"), source)
+    if COMPUTES_THE_REST:
+        assert is_right([layer[: -(-prefilled // 64)] for layer in layers], prefilled)
+    else:
+        assert layers is None
+        assert f"holds at most {prefilled} of {asked} tokens" in log.text
     assert is_right(hand_off(source, decoder, "plain"))
 
 
@@ -201,6 +197,7 @@ def test_an_unknown_dtype_is_a_warning_by_default(node, monkeypatch, log):
     assert "on trust: its dtype is unknown" in log.text
 
 
+@pytest.mark.skipif(COMPUTES_THE_REST, reason="this vLLM computes what a ticket lacks")
 def test_a_missing_token_that_would_not_be_recomputed_is_refused(node, monkeypatch, log):
     source, decoder = node(**GPU), node()
     monkeypatch.setattr(decoder.scheduler.connector.connector_scheduler, "_prefill_backoff", lambda: 2)

@@ -13,7 +13,10 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
 
 import kvpack
-from kvpack.vllm import _hook, _layers, register
+from kvpack.vllm import register
+from kvpack.vllm._adapter.layout import find_layout
+from kvpack.vllm._fixes import slow_packer
+from kvpack.vllm._handoff.report import log_layout_once
 
 STOCK = vars(CpuPlatform)["pack_kv_cache"]
 stock_pack = CpuPlatform.pack_kv_cache
@@ -30,7 +33,7 @@ def _stock_vllm(monkeypatch):
 
 
 def forget_layouts():
-    for cached in (_hook._layout, _layers.find_layout, _layers.log_layout_once):
+    for cached in (slow_packer._layout, find_layout, log_layout_once):
         cached.cache_clear()
 
 
@@ -139,7 +142,7 @@ def test_a_changed_choice_of_isa_leaves_vllm_in_charge(monkeypatch, log):
             calls.append(indices)
 
     monkeypatch.delattr(cpu_attn, "_get_attn_isa")
-    _hook.install(Platform)
+    slow_packer.install(Platform)
     Platform.pack_kv_cache(kv_cache=torch.zeros(1, 1, 64, 128), indices=[0])
     assert calls == [[0]]
     assert "leaves packing to vLLM" in log.text
@@ -164,7 +167,7 @@ def test_the_signature_of_0_20():
     expected = cache.clone()
     expected[:, blocks] = torch.stack(halves(packed_by_vllm(torch.cat([*cache], 3), [1, 4], isa)))[:, blocks]
 
-    _hook.install(Platform)
+    slow_packer.install(Platform)
     key, value = cache[:, blocks]
     Platform.pack_kv_cache(
         key=key,
@@ -205,7 +208,7 @@ def test_a_misspelt_setting_is_an_error(monkeypatch):
 
 
 def test_an_untested_release_keeps_the_hook(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
     register()
     assert vars(CpuPlatform)["pack_kv_cache"] is not STOCK
 
@@ -214,4 +217,4 @@ def test_an_untested_release_keeps_the_hook(monkeypatch):
 @pytest.mark.parametrize("isa", ["vec", "amx"])
 def test_the_comparison_finds_each_x86_layout(isa, kv_cache_dtype):
     require_op(isa, kv_cache_dtype)
-    assert _layers.find_layout(isa, torch.bfloat16, kv_cache_dtype, 64, 128) == isa
+    assert find_layout(isa, torch.bfloat16, kv_cache_dtype, 64, 128) == isa

@@ -1,16 +1,13 @@
 """A prefill server with a host buffer, whose caches are on the stand-in device."""
 
-from types import SimpleNamespace as Some
-
 import msgspec
 import pytest
 import stand_in_device
 import torch
-from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right
+from caches import RELEASE
+from hand_offs import BUFFERED, GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right
+from nodes import write_model
 
-from kvpack.vllm import _chunks
-
-BUFFERED = GPU | {"host_buffer": True, "kvpack": "on"}
 OWN_LAYOUT = {"vec": "amx", "amx": "vec"}[OTHER_LAYOUT]
 
 
@@ -30,48 +27,18 @@ def test_every_chunk_arrives(node, log, layout):
     assert f"{layout} of 64 tokens to {OWN_LAYOUT} of 128" in log.text
 
 
-@pytest.mark.parametrize(("kvpack", "is_whole"), [("off", False), ("hook", True)])
-def test_vllm_alone_loses_the_rest_of_a_block(node, kvpack, is_whole):
-    source = node(**BUFFERED | {"kvpack": kvpack}, chunk=40)
-    assert is_right(hand_off(source, node(), "plain")) == is_whole
-
-
-def test_a_step_saves_from_its_first_token_on_in_each_group():
-    """Attention in blocks of 64, and a Mamba state that is followed by two speculative blocks."""
-    saved, groups = [], [Some(layer_names=[], kv_cache_spec=Some(block_size=size)) for size in (64, 4096)]
-    scheduler = Some(
-        use_host_buffer=True,
-        vllm_config=Some(
-            parallel_config=Some(decode_context_parallel_size=1, prefill_context_parallel_size=1)
-        ),
-        kv_cache_config=Some(kv_cache_groups=groups),
-        _reqs_need_save={"r": None},
-        _build_save_meta=lambda _, output: saved.extend(output.scheduled_cached_reqs.new_block_ids),
-    )
-    _chunks.install(scheduler)
-    state = [10, 11, 12]
-    for new, computed, resumed, expected in [
-        (([1, 2], state), 0, {"r"}, ([1, 2], state)),
-        (([3], []), 100, (), ([2, 3], state)),
-        (([4], []), 192, (), ([4], state)),
-        (None, 64, (), ([2, 3, 4], state)),  # a failed load is computed again
-        (([7, 8], [9]), 64, {"r"}, ([7, 8], [9])),  # after a preemption, with a prefix-cache hit
-    ]:
-        cached = Some(
-            req_ids=["r"], new_block_ids=[new], num_computed_tokens=[computed], resumed_req_ids=resumed
-        )
-        scheduler._build_save_meta(None, Some(scheduled_cached_reqs=cached, scheduled_new_reqs=[]))
-        assert (saved.pop(), cached.new_block_ids) == (expected, [new])
-
-
 def test_a_stock_decoder_reads_plain_blocks(node):
     assert is_right(hand_off(node(**BUFFERED, chunk=40), node(**STOCK_CPU), "plain"), tail=torch.nan)
 
 
+@pytest.mark.parametrize("heads", [1, 2])  # from 0.36 vLLM does not compare the orders of a single head
 @pytest.mark.parametrize("decoder", [STOCK_CPU, GPU], ids=["cpu", "gpu"])
-def test_a_decoder_without_kvpack_fails_the_handshake_with_a_packing_peer(node, log, decoder):
-    assert hand_off(node(**BUFFERED, kvpack_send_layout=OWN_LAYOUT), node(**decoder), "plain") is None
-    assert "expects same kv_cache_layout" in log.text
+def test_only_a_decoder_with_kvpack_takes_a_packing_peer(node, log, tmp_path, decoder, heads):
+    model = write_model(tmp_path, heads)
+    source = node(model, **BUFFERED, kvpack_send_layout=OWN_LAYOUT)
+    assert hand_off(source, node(model, **decoder), "plain") is None
+    assert "packed by kvpack_send_layout" in log.text or RELEASE == (0, 31)
+    assert is_right(hand_off(source, node(model), "plain"))
 
 
 def test_a_decoder_that_only_refuses_takes_its_own_layout_and_no_other(node, log):

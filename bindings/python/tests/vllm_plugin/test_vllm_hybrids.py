@@ -2,8 +2,18 @@
 
 import pytest
 import torch
-from caches import Chunks, Full, State, Window
-from hand_offs import GPU, STOCK_CPU, hand_off, is_right, native, plain_blocks, prefill
+from caches import COMPUTES_THE_REST, Chunks, Full, State, Window
+from hand_offs import (
+    ANNOUNCING_GPU,
+    GPU,
+    STOCK_CPU,
+    hand_off,
+    is_right,
+    plain_blocks,
+    prefill,
+    window_is_right,
+    without_count,
+)
 
 import kvpack
 
@@ -11,24 +21,6 @@ GEMMA = {"groups": [Window(), Window(), Full()]}
 MAMBA, GDN = (
     {"groups": [State(backend=name), Full()], "prefix_caching": False} for name in ("MAMBA2_ATTN", "GDN_ATTN")
 )
-ANNOUNCING_GPU = GPU | {"kvpack": "on"}
-
-
-def window_is_right(layers, num_tokens, first_token):
-    """Exact from `first_token` on, with a zeroed tail, and without NaN anywhere in that token's block."""
-    assert layers, "the request failed"
-    for layer in layers:
-        _, _, block_size, row = layer.shape
-        layout = kvpack.vllm_layout(layer.dtype, block_size=block_size, key_dim=row // 2)
-        found, expected = layer.clone(), native(plain_blocks(layer, len(layer), num_tokens, 0))
-        kvpack.unpack([found, expected], range(len(layer)), layout=layout)
-        found, expected = (blocks.transpose(1, 2).flatten(0, 1) for blocks in (found, expected))
-        start = max(0, first_token)
-        if not (
-            found[start:].equal(expected[start:]) and found[start - start % block_size :].isfinite().all()
-        ):
-            return False
-    return True
 
 
 @pytest.mark.parametrize(
@@ -52,29 +44,11 @@ def test_prompts_shorter_and_longer_than_the_window(node, peer, layout, own):
     assert decoder.loaded_blocks[-1] == (3 if own.get("prefix_caching", True) else 3 + 3 + 5)
 
 
-@pytest.mark.parametrize(
-    ("group", "block_size", "num_tokens", "first_token"),
-    [(Window(), 64, 213, 63), (Window(), 64, 277, 127), (Window(), 16, 229, 79), (Chunks(), 64, 512, 256)],
-)
-def test_the_last_tokens_window_may_start_at_a_blocks_end(node, group, block_size, num_tokens, first_token):
-    layers = {"groups": [group, Full()], "dims": (64,), "prefix_caching": False}
-    source = node(**ANNOUNCING_GPU, **layers, block_size=block_size)
-    window, full = hand_off(source, node(**layers), "plain", num_tokens)
-    assert window_is_right([window], num_tokens - 1, first_token)
-    assert is_right([full], num_tokens - 1)
-
-
-@pytest.mark.parametrize(("group", "num_tokens"), [(Window(), 213), (Chunks(), 256)])
-def test_such_a_prompt_of_a_stock_peers_is_computed_locally(node, group, num_tokens):
-    source, decoder = node(**GPU, groups=[group, Full()]), node(groups=[group, Full()])
-    assert hand_off(source, decoder, "plain", num_tokens)
-    assert decoder.loaded_blocks == [0]
-
-
-def test_groups_with_different_block_sizes(node):
-    layers = {"groups": [Window(scale=2), Full()], "dims": (128,)}
-    source, decoder = node(**GPU, **layers), node(**layers)
-    for num_tokens in (65, 400, 530):
+@pytest.mark.parametrize("block_size", [64, 16])
+def test_groups_with_different_block_sizes(node, block_size):
+    layers = {"groups": [Window(scale=2), Full()], "dims": (128,), "prefix_caching": block_size == 64}
+    source, decoder = node(**ANNOUNCING_GPU, **layers, block_size=block_size), node(**layers)
+    for num_tokens in (20, 65, 400, 530):
         window, full = hand_off(source, decoder, "plain", num_tokens)
         assert window_is_right([window], num_tokens, num_tokens - 150), num_tokens
         assert is_right([full], num_tokens), num_tokens
@@ -95,15 +69,13 @@ def test_each_layer_arrives_as_its_own_backend_holds_it(node, log):
 
 def test_a_window_is_placed_when_a_router_drops_the_token_count(node):
     source = node(**GPU, groups=[Window()])
-    ticket = prefill(source, 400, "plain")
-    del ticket["remote_num_tokens"]
+    ticket = without_count(prefill(source, 400, "plain"))
     assert window_is_right(node(groups=[Window()]).decode(400, ticket, source), 400, 250)
 
 
 def test_a_window_of_more_tokens_is_refused_when_a_router_drops_their_count(node, log):
     source = node(**GPU, **GEMMA)
-    ticket = prefill(source, 460, "plain")
-    del ticket["remote_num_tokens"]
+    ticket = without_count(prefill(source, 460, "plain"))
     assert node(**GEMMA).decode(400, ticket, source) is None
     assert "its window cannot be placed" in log.text
 
@@ -114,8 +86,12 @@ def test_a_window_of_more_tokens_is_refused_when_a_router_drops_their_count(node
 )
 def test_a_window_of_other_tokens_is_refused(node, log, prefilled, reason):
     source = node(**GPU, groups=[Window()])
-    assert node(groups=[Window()]).decode(400, prefill(source, prefilled, "plain"), source) is None
-    assert reason in log.text
+    layers = node(groups=[Window()]).decode(400, prefill(source, prefilled, "plain"), source)
+    if COMPUTES_THE_REST and prefilled < 400:
+        assert window_is_right([layer[:5] for layer in layers], prefilled, prefilled - 149)
+    else:
+        assert layers is None
+        assert reason in log.text
 
 
 def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
@@ -144,7 +120,7 @@ def test_attention_is_converted_and_state_is_left_alone(node, hybrid, peer, layo
 
 def test_a_gpus_gdn_state_is_refused(node, monkeypatch, log):
     with monkeypatch.context() as patch:
-        patch.setattr("kvpack.vllm._layers.current_platform.is_cpu", lambda: False)
+        patch.setattr("kvpack.vllm._adapter.cache.current_platform.is_cpu", lambda: False)
         source = node(**ANNOUNCING_GPU, **GDN)
     assert hand_off(source, node(**GDN), "plain") is None
     assert "not GDN_ATTN's of [3] and [16, 16] in bfloat16 and float32 in a CPU's order" in log.text
@@ -152,13 +128,11 @@ def test_a_gpus_gdn_state_is_refused(node, monkeypatch, log):
 
 def test_a_cpu_holds_gdn_state_transposed():
     """A GPU's kernels index it by value channel, then key channel."""
-    from vllm import _custom_ops as ops
-
     key, value = (torch.eye(32, dtype=torch.bfloat16)[channel].view(1, 1, 1, 32) for channel in (3, 7))
     state, zero, ids = torch.zeros(1, 1, 32, 32), torch.zeros(1, 1, dtype=key.dtype), torch.arange(2).int()
     if not hasattr(torch.ops._C, "fused_sigmoid_gating_delta_rule_update_cpu"):
         pytest.skip("vLLM's build for this CPU has no GDN op")
-    ops.fused_sigmoid_gating_delta_rule_update_cpu(
+    torch.ops._C.fused_sigmoid_gating_delta_rule_update_cpu(
         torch.zeros(1), zero[0], key, key, value, zero, zero, state, ids[:1], ids, True
     )
     assert state.nonzero().tolist() == [[0, 0, 3, 7]]
@@ -210,9 +184,13 @@ def test_the_version_of_a_cpu_build_shows_that_a_stock_peer_is_a_cpu(node, monke
 
 
 def test_a_state_of_more_tokens_is_refused(node, log):
-    source = node(**MAMBA)
-    assert node(**MAMBA).decode(90, prefill(source, 97, "native"), source) is None
-    assert "its recurrent state is of 96 tokens, not 89" in log.text
+    source, decoder = node(**MAMBA), node(**MAMBA)
+    layers = decoder.decode(90, prefill(source, 97, "native"), source)
+    if COMPUTES_THE_REST:
+        assert decoder.loaded_blocks == [0]
+    else:
+        assert layers is None
+        assert "its recurrent state is of 96 tokens, not 89" in log.text
 
 
 @pytest.mark.parametrize(

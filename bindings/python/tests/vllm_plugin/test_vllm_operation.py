@@ -2,18 +2,23 @@
 
 import logging
 import os
+import types
 from unittest import mock
 
-import msgspec
 import pytest
-import torch
-from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill
+import vllm
+from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill, without_count
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.engine.arg_utils import EngineArgs
 
 import kvpack
-from kvpack.vllm import _handshake, _startup, register
+from kvpack.vllm import register
+from kvpack.vllm._connector import startup
+from kvpack.vllm._connector.metrics import Metrics
+from kvpack.vllm._connector.scheduler import Scheduler
+from kvpack.vllm._connector.worker import Worker
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 STORAGE = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
@@ -26,14 +31,14 @@ def configure(model, monkeypatch):
     """What a server does first."""
     monkeypatch.setattr("vllm.plugins.plugins_loaded", True)
     monkeypatch.setattr("vllm.logger.dictConfig", lambda _: None)  # which would drop the test's handler
-    _startup._greet.cache_clear()
+    startup._greet.cache_clear()
 
     def configure(mode, transfer=None, is_cpu=True):
         with (
             mock.patch.dict(os.environ, KVPACK_VLLM=mode),
             mock.patch.dict(KVConnectorFactory._registry),
-            mock.patch("kvpack.vllm._hook.install"),
-            mock.patch.object(_startup, "current_platform", mock.Mock(is_cpu=lambda: is_cpu)),
+            mock.patch("kvpack.vllm._fixes.slow_packer.install"),
+            mock.patch.object(startup, "current_platform", mock.Mock(is_cpu=lambda: is_cpu)),
         ):
             register()
             transfer = transfer and KVTransferConfig(**transfer)
@@ -78,7 +83,7 @@ def test_strict_needs_a_connector(configure):
 
 
 def test_strict_needs_to_convert(node):
-    with pytest.raises(RuntimeError, match="cannot convert blocks here: the connector pushes"):
+    with pytest.raises(RuntimeError, match=r"would run without conversion.* \(the connector pushes\)"):
         node(kvpack="strict", connector="NixlPushConnector")
 
 
@@ -113,35 +118,15 @@ def test_strict_refuses_an_unknown_dtype(node, monkeypatch, log):
     assert "its dtype is unknown" in log.text
 
 
-@pytest.mark.parametrize("version", ["0.30.0+cpu", "0.36.0rc1"])
+@pytest.mark.parametrize("version", ["0.30.0+cpu", "0.35.1rc1.dev900", "0.99.0"])
 @pytest.mark.parametrize("is_cpu", [True, False])
 def test_an_untested_release_warns_or_stops(configure, monkeypatch, log, version, is_cpu):
     monkeypatch.setattr("vllm.__version__", version)
     configure("on", NIXL, is_cpu)
     (warning,) = lines(log, logging.WARNING)
-    assert f"On {version} it leaves transfers to vLLM" in warning
+    assert f"On {version} its connector does what it can" in warning
     with pytest.raises(RuntimeError, match=r"supports vLLM 0\.31 to"):
         configure("strict", NIXL, is_cpu)
-
-
-@pytest.mark.parametrize("first", ["plain", "native"])
-def test_an_untested_release_keeps_the_refusals(node, monkeypatch, log, first):
-    monkeypatch.setattr("vllm.__version__", "0.99.0")
-    peers, decoder = {"plain": node(**GPU), "native": node()}, node()
-    (second,) = peers.keys() - {first}
-    assert is_right(hand_off(peers[first], decoder, first, 63), 63, tail=torch.nan)
-    assert hand_off(peers[second], decoder, second, 63) is None
-    assert "a second time" in log.text
-    assert hand_off(peers["native"], node(backend="FLASH_ATTN"), "native") is None
-
-
-@pytest.mark.parametrize("step", ["announcement", "announce", "ask"])
-def test_an_untested_release_serves_where_its_handshake_cannot_be_read(node, monkeypatch, log, step):
-    monkeypatch.setattr("vllm.__version__", "0.99.0")
-    monkeypatch.setattr(_handshake, step, lambda *_: msgspec.msgpack.decode(b""))
-    monkeypatch.setattr("kvpack.vllm._connector.announce", _handshake.announce)
-    assert is_right(hand_off(node(**GPU), node(), "plain"), tail=torch.nan)
-    assert "cannot read this vLLM's handshake" in log.text
 
 
 def test_the_info_gauge_needs_no_request(node):
@@ -181,7 +166,7 @@ def test_conversions_are_counted(node):
 def test_refusals_are_all_counted_and_logged_once_for_each_peer(node, log):
     decoder, short, others = node(), node(**GPU), [node(**GPU, dtype="float16") for _ in range(2)]
     for _ in range(3):
-        assert decoder.decode(97, prefill(short, 70, "plain"), short) is None
+        assert decoder.decode(97, without_count(prefill(short, 60, "plain")), short) is None
     assert metrics(decoder)["nixl_num_failed_transfers_total"] == 3
     for source in others * 3:
         assert hand_off(source, decoder, "plain") is None
@@ -191,3 +176,30 @@ def test_refusals_are_all_counted_and_logged_once_for_each_peer(node, log):
     assert counts["nixl_num_failed_transfers_total"] >= 9
     assert [" To fix it, " in line for line in lines(log, logging.ERROR)] == [True] * 3
     assert not any(record.exc_info for record in log.records)
+
+
+def test_a_load_that_kvpack_did_not_see_is_logged_and_counted(node, log):
+    source, decoder = node(**GPU), node()
+    del decoder.worker.connector_worker._read_blocks_for_req  # as if vLLM had found another way to read
+    assert hand_off(source, decoder, "plain") is None
+    (line,) = lines(log, logging.ERROR)
+    assert "vLLM read them without kvpack's knowledge" in line
+    counts = metrics(decoder)
+    assert counts["kvpack_refused_requests_total error"] == counts["nixl_num_failed_transfers_total"] == 1
+
+
+def test_the_dtype_of_a_stock_peer_is_found_without_touching_vllms_version(node, monkeypatch, log):
+    class Guarded(types.ModuleType):
+        def __setattr__(self, name, value):
+            assert name != "__version__"
+            super().__setattr__(name, value)
+
+    monkeypatch.setattr(vllm, "__class__", Guarded)
+    assert hand_off(node(**GPU, dtype="float16"), node(), "plain") is None
+    assert "they hold float16" in log.text
+
+
+def test_no_two_parts_of_the_wrapper_override_one_method():
+    methods = [name for part in (Metrics, Scheduler, Worker) for name in vars(part) if name[0] != "_"]
+    assert len(methods) == len(set(methods))
+    assert [name for name in methods if not hasattr(KVConnectorBase_V1, name)] == []

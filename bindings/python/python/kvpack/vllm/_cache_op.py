@@ -9,12 +9,6 @@ from kvpack._native import _reshape_and_cache
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LAYOUTS = {
-    "amx": "amx",
-    "amx_fp8": "amx-fp8",
-    "neon": None,  # it depends on the dtype and the CPU
-    **dict.fromkeys(["rvv", "vec", "vec16", "vsx", "vxe"], "vec"),
-}
 _FP8_DTYPES = {"fp8": "fp8-e4m3", "fp8_e4m3": "fp8-e4m3", "fp8_e5m2": "fp8-e5m2"}
 _UNQUANTIZED = ("auto", "bfloat16", "float16")
 
@@ -35,12 +29,10 @@ def reshape_and_cache(
     Token `i` of `key` and `value`, `[tokens, heads, dim]`, goes to slot `slot_mapping[i]` of the packed
     `[blocks, heads, block_size, dim]` caches. Negative slots are skipped. The scales apply only to fp8.
     """
-    if isa not in _LAYOUTS:
-        raise ValueError(f"unknown isa {isa!r}: expected one of {', '.join(_LAYOUTS)}")
     fp8 = _FP8_DTYPES.get(kv_cache_dtype)
     if fp8 is None and kv_cache_dtype not in _UNQUANTIZED:
         known = ", ".join([*_UNQUANTIZED, *_FP8_DTYPES])
         raise ValueError(f"unknown kv_cache_dtype {kv_cache_dtype!r}: expected one of {known}")
 
     quantize = (fp8, k_scale, v_scale) if fp8 else None
-    _reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, _LAYOUTS[isa], quantize)
+    _reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, isa, quantize)

@@ -1,4 +1,10 @@
-"""Replaces `CpuPlatform.pack_kv_cache`, which vLLM calls for each layer of a received request."""
+"""Replaces `CpuPlatform.pack_kv_cache`, which packs each layer of a request where kvpack does not convert.
+
+The bug: vLLM's own copies each block twice before it packs it, which is slow, and raises on an fp8 cache.
+Releases: 0.20 to 0.36.
+This file can go when `test_vllm_alone_cannot_pack_fp8` fails on the oldest supported release, and
+`benches/against_vllm.py` shows no gain.
+"""
 
 import functools
 import inspect
@@ -9,9 +15,9 @@ import torch
 
 import kvpack
 
-from . import _internals
-from ._internals import logger
-from ._layers import find_layout, log_layout_once
+from .._adapter import names
+from .._adapter.layout import find_layout
+from .._handoff.report import log_layout_once, logger
 
 
 def install(platform: Any) -> None:
@@ -35,7 +41,7 @@ def install(platform: Any) -> None:
 
 
 def _pack_fused(kv_cache: Any, indices: Any) -> bool:
-    """vLLM 0.31 to 0.35. False if the work is left to vLLM."""
+    """From vLLM 0.31. False if the work is left to vLLM."""
     if kv_cache.dim() == 3 or len(indices) == 0:  # a latent (MLA) cache is read as it arrives
         return True
     _, _, block_size, row = kv_cache.shape
@@ -74,7 +80,7 @@ def _layout(dtype: Any, block_size: int, dim: int) -> str | None:
     fp8 = dtype == torch.uint8
     model_dtypes = (torch.bfloat16, torch.float16) if fp8 else (dtype,)
     try:
-        isa, *others = {_internals.cpu_attn._get_attn_isa(each, block_size, dim) for each in model_dtypes}
+        isa, *others = {names.CpuAttention.of()._get_attn_isa(each, block_size, dim) for each in model_dtypes}
     except (AttributeError, ImportError, TypeError) as error:
         logger.warning("kvpack leaves packing to vLLM, whose choice of isa it cannot ask for: %s", error)
         return None

@@ -1,0 +1,93 @@
+"""Reads how a server's cache is laid out from vLLM's configuration."""
+
+import contextlib
+from typing import Any
+
+import vllm
+from vllm.platforms import current_platform
+
+import kvpack
+
+from .._handoff.settings import Settings
+from .._handoff.sides import CPU_BACKEND, Form, Group, Server, element_type
+from .layout import find_layout
+
+_BY_TOKEN = {"FullAttention", "SlidingWindow", "ChunkedLocalAttention"}
+# Recurrent state that a CPU holds as a GPU does. GDN's has the same shape on both, but is transposed.
+_PORTABLE_STATES = ("MAMBA2_ATTN",)
+
+
+def read_groups(kv_cache_config: Any) -> list[Group]:
+    """The transferred ones."""
+    groups = []
+    for position in kv_cache_config.transfer_group_ids:
+        group = kv_cache_config.kv_cache_groups[position]
+        if spec := getattr(group, "kv_cache_spec", None):  # up to 0.34
+            specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
+            policy = next(iter(specs.values()), spec)
+            kind, block_size = type(policy), spec.block_size
+        else:
+            specs, policy = group.kv_cache_specs, group.manager_config.params
+            kind, block_size = group.manager_cls, group.block_size
+        kinds = {base.__name__.removesuffix("Spec").removesuffix("Manager") for base in kind.mro()}
+        # With the hybrid manager off, a layer's spec is full attention's, though it still names a window.
+        window = policy.sliding_window if "SlidingWindow" in kinds else None
+        chunk = policy.attention_chunk_size if "ChunkedLocalAttention" in kinds else None
+        groups.append(Group(position, specs, block_size, bool(kinds & _BY_TOKEN), window, chunk))
+    return groups
+
+
+def read_backends(config: Any) -> dict[str, str]:
+    layers = config.compilation_config.static_forward_context
+    return {
+        n: each.get_attn_backend().get_name()
+        for n, each in layers.items()
+        if hasattr(each, "get_attn_backend")
+    }
+
+
+def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups: list[Group]) -> Server:
+    """All but what its handshake will say. Without groups it still finds each layer's backend and dtype."""
+    specs = {name: spec for group in groups for name, spec in group.layers.items()}
+    backends = {name: backend for name, backend in read_backends(config).items() if name in (specs or caches)}
+    if not backends:
+        raise LookupError("no layer names its backend")
+    states = {name: _state(spec, backends[name]) for name, spec in specs.items() if hasattr(spec, "shapes")}
+    rows = {
+        name: {getattr(spec, size, 0) for size in ("head_size", "head_size_v")}
+        for name, spec in specs.items()
+    }
+    even = frozenset(name for name, sizes in rows.items() if sizes == {caches[name].shape[-1] / 2})
+    packed = [name for name, backend in backends.items() if backend == CPU_BACKEND]
+    return Server(
+        tensor_ranks=config.parallel_config.tensor_parallel_size,
+        is_cpu=current_platform.is_cpu(),
+        dtypes=(str(config.model_config.dtype), config.cache_config.cache_dtype),
+        layers={name: _form(config, name, caches[name], name in even) for name in packed},
+        backends=backends,
+        states=states,
+        settings=settings,
+        caches=caches,
+        groups=groups,
+        even_layers=even,
+        is_latent=config.model_config.use_mla,
+        caches_prefixes=config.cache_config.enable_prefix_caching,
+    )
+
+
+def _form(config: Any, name: str, cache: Any, is_even: bool) -> Form:
+    attention, dtype = config.compilation_config.static_forward_context[name], config.model_config.dtype
+    kv_cache_dtype, (_, _, block_size, row) = config.cache_config.cache_dtype, cache.shape
+    isa, layout = kvpack.vllm_layout(dtype, block_size=block_size, key_dim=row // 2), None
+    with contextlib.suppress(AttributeError):  # the layout is then unknown, which the server says
+        kv_cache_dtype, isa = attention.impl.kv_cache_dtype, attention.isa
+        # vLLM's CPU attention halves each row, so it has no layout for keys and values of different sizes.
+        layout = find_layout(isa, dtype, kv_cache_dtype, block_size, row // 2) if is_even else None
+    return Form(element_type(dtype, kv_cache_dtype), layout or f"{isa} of vLLM {vllm.__version__}")
+
+
+def _state(spec: Any, backend: str) -> str:
+    # Tensor parallelism divides the first axes. Speculative decoding widens the convolution's.
+    shapes = " and ".join(str(list(shape[1:])) for shape in spec.shapes)
+    order = " in a CPU's order" if current_platform.is_cpu() and backend not in _PORTABLE_STATES else ""
+    return f"{backend}'s of {shapes} in {' and '.join(map(element_type, spec.dtypes))}{order}"

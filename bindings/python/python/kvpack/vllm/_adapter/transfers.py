@@ -1,0 +1,95 @@
+"""The six methods of NIXL's worker that kvpack replaces, since no public method shows a peer or a read."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._handoff.conversion import Conversion
+from .._handoff.receiver import Receiver
+from .._handoff.sides import Refusal, Side
+from . import handshake, names
+
+# What a peer's handshake must tell if this server's does. Else a check would lapse in silence.
+_TOLD = ("block_size", "blocks_per_id", "compatibility_hash")
+
+
+def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: handshake.Unhasher | None) -> None:
+    worker, _ = names.Handshakes.of(nixl), names.SideChannel.of()
+    stock, signature = worker._nixl_handshake, inspect.signature(worker._nixl_handshake)
+    signature.bind_partial(host=0, port=0, expected_engine_id=0, remote_tp_size=0)
+
+    def meet(host: str, port: int, expected_engine_id: str, remote_tp_size: int, **others: int) -> Side:
+        peer = Side(
+            f"{host}:{port}", expected_engine_id, "", remote_tp_size, others.get("remote_dcp_size", 1)
+        )
+        payloads = handshake.ask(host, port, others.get("remote_pp_size", 1), remote_tp_size)
+        try:
+            peer = handshake.read_peer(peer, payloads)
+            if untold := [name for name in _TOLD if getattr(receiver.own, name) and not getattr(peer, name)]:
+                raise KeyError(*untold)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            cause = f"it cannot read its handshake ({error!r})"
+            raise Refusal(peer, "compatibility", cause, "run one release of vLLM on both") from None
+        return unhasher.complete(peer) if unhasher and not peer.dtypes else peer
+
+    def shake_hands(*args: Any, **kwargs: Any) -> object:
+        try:
+            with receiver.admitting(meet(**signature.bind(*args, **kwargs).arguments)):
+                return stock(*args, **kwargs)
+        except Refusal as refusal:
+            receiver.peers[refusal.peer.engine_id] = refusal
+            receiver.report.refusal(refusal, is_request=False)
+            raise
+
+    worker._nixl_handshake = shake_hands
+
+
+def disguise_peers(worker: names.Agents, receiver: Receiver) -> None:
+    def add_remote_agent(stock: Callable[..., object], agent: object, *args: Any, **kwargs: Any) -> object:
+        handshake.disguise(agent, receiver.own, receiver.converts)
+        return stock(agent, *args, **kwargs)
+
+    worker.add_remote_agent = partial(add_remote_agent, worker.add_remote_agent)
+
+
+def quiet_refusals(worker: names.Failures) -> None:
+    """vLLM logs a traceback for a failed handshake, and another for each request that waited for it."""
+    stock = worker._log_failure
+    worker._log_failure = lambda *a, **kw: None if isinstance(kw.get("error"), Refusal) else stock(*a, **kw)
+
+
+def check_reads(stock_connector: Any, nixl: object) -> names.Reads:
+    """Changes nothing, and shows that vLLM has all that conversion needs."""
+    names.Agents.of(nixl), names.Transfer.of(), names.Remote.of()
+    worker = names.Reads.of(nixl)
+    _ = stock_connector.get_transfer_results, worker.xfer_stats.record_failed_transfer
+    return worker
+
+
+def intercept_reads(worker: names.Reads, receiver: Receiver) -> None:
+    read_blocks, clean_up = worker._read_blocks_for_req, worker._cleanup_remote_engine
+
+    def read(request: str, transfer: names.Transfer) -> None:
+        """vLLM calls this again after a handshake, and up to 0.33 would pair unlike blocks wrongly."""
+        remote, load = transfer.remote, receiver.loads.get(request)
+        if not any(transfer.local_block_ids):  # it only tells the peer to free its blocks
+            receiver.loads.pop(request, None)
+            return read_blocks(request, transfer)
+        if not isinstance(conversion := receiver.peers.get(remote.engine_id), Conversion):
+            return worker._background_nixl_handshake(request, remote.engine_id, transfer)
+        if load and not load.blocks:
+            load.blocks = [list(ids) for ids in transfer.local_block_ids]
+            load.peer_blocks, load.peer_tokens = remote.block_ids, remote.num_tokens
+        if paired := receiver.pair(request, conversion):
+            remote.block_ids, remote.num_tokens = paired
+            return read_blocks(request, transfer)
+        worker.xfer_stats.record_failed_transfer()
+        return worker._failed_recv_reqs.put(request)
+
+    def forget(engine_id: str, *args: Any, **kwargs: Any) -> None:
+        receiver.peers.pop(engine_id, None)
+        clean_up(engine_id, *args, **kwargs)
+
+    worker._read_blocks_for_req, worker._cleanup_remote_engine = read, forget
+    worker.post_process_device_kv_on_receive = lambda *_, **__: None  # the conversion includes it

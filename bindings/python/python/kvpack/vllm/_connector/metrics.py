@@ -1,0 +1,84 @@
+"""The wrapper's part that carries a worker's events to `/metrics`, beside the connector's own statistics."""
+
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from .part import Part
+
+_EVENTS = "kvpack_events"
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
+_DOUBTS = ("backend", "dtype", "layout", "state")
+_REASONS = (*_DOUBTS, "block_size", "compatibility", "error", "length", "parallelism", "unconverted")
+
+
+class Metrics(Part):
+    def get_kv_connector_stats(self) -> "_Stats | None":
+        stock, queue = super().get_kv_connector_stats(), self._report.events
+        events = [queue.popleft() for _ in range(len(queue))]  # while the handshake's thread may add more
+        return _Stats(stock or super().build_kv_connector_stats(), events) if stock or events else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: Any = None) -> "_Stats":
+        rest = dict(data or {})
+        events = list(rest.pop(_EVENTS, ()))
+        return _Stats(super().build_kv_connector_stats(rest or None), events)
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: Any, *args: Any) -> "_Prometheus":
+        return _Prometheus(super().build_prom_metrics(vllm_config, *args), *args)
+
+
+class _Stats:
+    def __init__(self, stock: Any, events: list[Any]) -> None:
+        self._stock, self._events = stock, events
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._stock.data, _EVENTS: self._events}
+
+    data = property(to_dict)
+
+    def is_empty(self) -> bool:
+        return not self._events and bool(self._stock.is_empty())
+
+    def aggregate(self, other: "_Stats") -> "_Stats":
+        self._stock = self._stock.aggregate(other._stock)
+        self._events += other._events
+        return self
+
+    def reduce(self) -> Any:
+        return self._stock.reduce()
+
+
+class _Prometheus:
+    def __init__(self, stock: Any, metric_types: Any, labelnames: Any, labels_by_engine: Any) -> None:
+        self._stock, self._engines, self._metrics = stock, labels_by_engine, dict[str, tuple[Any, str]]()
+
+        def add(name: str, kind: type, text: str, *labels: str, **options: Any) -> None:
+            # Dynamo passes on only the names that start as vLLM's do.
+            metric = metric_types[kind](f"vllm:kvpack_{name}", text, [*labelnames, *labels], **options)
+            self._metrics[name] = metric, {Counter: "inc", Gauge: "set", Histogram: "observe"}[kind]
+
+        add("converted_requests", Counter, "Received requests whose blocks kvpack made ready.")
+        add("converted_bytes", Counter, "Bytes of KV cache that kvpack wrote.")
+        add("conversion_seconds", Histogram, "Time that a rank took to convert a request.", buckets=_SECONDS)
+        add("refused_requests", Counter, "Requests that kvpack failed.", "reason")
+        add("trusted_peers", Counter, "Peers admitted with something unconfirmed.", "reason")
+        labels = "version", "backend", "layout", "mode"
+        add("info", Gauge, "1 where kvpack's connector runs.", *labels, multiprocess_mode="mostrecent")
+
+        # A counter must show its zero, or a rate misses its first event.
+        zeros: list[Any] = [("converted_requests", 0), ("converted_bytes", 0)]
+        zeros += [("refused_requests", 0, reason) for reason in _REASONS]
+        zeros += [("trusted_peers", 0, reason) for reason in _DOUBTS]
+        for engine in labels_by_engine:
+            self._record(zeros, engine)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        self._stock.observe(transfer_stats_data, engine_idx)
+        self._record(transfer_stats_data.get(_EVENTS, []), engine_idx)
+
+    def _record(self, events: list[Any], engine: int) -> None:
+        for name, value, *labels in events:
+            metric, method = self._metrics[name]
+            getattr(metric.labels(*self._engines[engine], *labels), method)(value)

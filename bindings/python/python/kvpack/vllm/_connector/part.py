@@ -1,0 +1,18 @@
+"""What the parts of the wrapper share. Each comes before vLLM's connector among the wrapper's bases."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from .._handoff.report import Report
+from .._handoff.settings import Settings
+from .protections import Protections
+
+
+class Part(KVConnectorBase_V1):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        keys, parallel = vllm_config.kv_transfer_config.kv_connector_extra_config, vllm_config.parallel_config
+        self._settings = Settings(self.kvpack_mode, keys, pushes="Push" in type(self).__name__)
+        self._config, self._cache_config, self._off = vllm_config, kv_cache_config, Protections()
+        self._report = Report(is_first_rank=parallel.rank % parallel.tensor_parallel_size == 0)
+        super().__init__(vllm_config, role, kv_cache_config)

@@ -1,0 +1,38 @@
+"""What kvpack does for a server, in parts that each stand alone, and the line that names those it lacks."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .._handoff.report import logger
+
+ANNOUNCEMENT = "its fields in the handshake"
+BLOCK_SIZE = "the check of a peer's block size"
+CONVERSION = "conversion, zeroed tails and the check of a transfer's length"
+HOST_BUFFER = "its copy to the host buffer"
+HYBRIDS = "the checks of hybrid caches and recurrent state"
+LOST_CHUNKS = "the fix for chunks that never reach a host buffer"
+OTHER_CONNECTORS = "the check of other connectors"
+PACKED_PEERS = "taking blocks that a GPU has packed"
+PEERS = "all checks of a peer"
+QUIET_REFUSALS = "refusals that have no traceback"
+STOCK_DTYPE = "the check of the dtype of a peer that has no kvpack"
+WINDOW_EDGE = "the fix for the start of a sliding window"
+
+
+class Protections(dict[str, str]):
+    """Those that are off, and why."""
+
+    @contextlib.contextmanager
+    def setting_up(self, *protections: str) -> Iterator[None]:
+        """At startup only. If vLLM is not as the block expects, those protections are off."""
+        try:
+            yield
+        except (AttributeError, ImportError, LookupError, TypeError) as error:
+            self.update(dict.fromkeys(protections, repr(error)))
+
+    def announce(self, mode: str) -> None:
+        line = "; ".join(f"{protection} ({why})" for protection, why in self.items())
+        if line and mode == "strict":
+            raise RuntimeError(f"KVPACK_VLLM is strict, but kvpack would run without {line}")
+        if line:
+            logger.warning("kvpack runs without %s", line)

@@ -1,0 +1,102 @@
+"""The wrapper's part in a worker. At startup it puts together all that this release of vLLM allows."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import vllm
+
+import kvpack
+
+from .._adapter import cache, handshake, names, transfers
+from .._adapter.releases import label
+from .._fixes import jit_monitor
+from .._handoff.receiver import Receiver, obstacle
+from .._handoff.report import log_layout_once
+from .._handoff.sender import Sender, make_sender
+from .._handoff.sides import Server
+from . import protections as off
+from .part import Part
+
+
+class Worker(Part):
+    _own: Server | None = None
+    _sender: Sender | None = None
+    _receiver: Receiver | None = None
+    _reads: names.Reads | None = None
+    _has_started = False
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        super().register_kv_caches(kv_caches)
+        groups = []
+        with self._off.setting_up(off.HYBRIDS):
+            groups = cache.read_groups(self._cache_config)
+        with self._off.setting_up(off.ANNOUNCEMENT, off.PEERS, off.CONVERSION, off.HOST_BUFFER):
+            self._own = cache.read_server(self._config, self._settings, kv_caches, groups)
+            with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
+                host = names.HostBuffer.of(self.connector_worker)
+                buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
+                self._sender = make_sender(self._own, host.device_kv_caches, *buffers)
+
+    def set_host_xfer_buffer_ops(self, stock: Any) -> None:
+        super().set_host_xfer_buffer_ops(self._sender.in_place_of(stock) if self._sender else stock)
+
+    def get_handshake_metadata(self) -> Any:
+        """vLLM asks at startup, and again after a sleep or a weight update, when it has encoded it afresh."""
+        payload, packed = super().get_handshake_metadata(), self._sender.packed if self._sender else {}
+        if payload and self._own:
+            with self._off.setting_up(off.ANNOUNCEMENT):
+                handshake.announce(payload, self._own, packed)
+        if packed and off.ANNOUNCEMENT in self._off:
+            raise ValueError(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
+        if payload and not self._has_started:
+            self._has_started, layers = True, self._own.layers if self._own else {}
+            # A GPU that pushes shakes hands too, but with the server that reads, which decides for itself.
+            if self._own and (layers or not self._settings.pushes):
+                with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
+                    self._guard(replace(self._own, **handshake.read_fields(msgspec.msgpack.encode(payload))))
+            self._off.announce(self._settings.mode)
+            layouts = ",".join(sorted({form.layout for form in (packed or layers).values()})) or "plain"
+            mode = label(self._settings.mode, vllm.__version__)
+            self._report.count("info", kvpack.__version__, kvpack.selected_backend().name, layouts, mode)
+        return payload
+
+    def _guard(self, own: Server) -> None:
+        """This server's own handshake has shown which fields a peer's will have."""
+        nixl, unhasher, reads = self.connector_worker, None, None
+        with self._off.setting_up(off.STOCK_DTYPE):
+            unhasher = handshake.Unhasher(self._config, own, set(cache.read_backends(self._config).values()))
+        if own.layers and not (own.block_size and own.blocks_per_id):
+            self._off[off.BLOCK_SIZE] = "vLLM's handshake does not tell it as kvpack knows"
+        if own.layers and (why := obstacle(own)):
+            self._off[off.CONVERSION] = why
+        elif own.layers:
+            with self._off.setting_up(off.CONVERSION):
+                reads = transfers.check_reads(super(), nixl)
+
+        receiver = Receiver(own, self._report, converts=reads is not None)
+        transfers.intercept_handshakes(nixl, receiver, unhasher)
+        # Only now that peers are checked is it safe to keep vLLM from its own checks and packing.
+        self._receiver, self._reads = receiver, reads
+        with self._off.setting_up(off.PACKED_PEERS):
+            transfers.disguise_peers(names.Agents.of(nixl), receiver)
+        with self._off.setting_up(off.QUIET_REFUSALS):
+            transfers.quiet_refusals(names.Failures.of(nixl))
+        if reads:
+            transfers.intercept_reads(reads, receiver)
+            for form in own.layers.values():
+                log_layout_once(form.layout)
+
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
+        if self._receiver:
+            self._receiver.loads |= getattr(self._get_connector_metadata(), "kvpack_loads", {})
+        super().start_load_kv(*args, **kwargs)
+
+    def get_transfer_results(self, *args: Any, **kwargs: Any) -> Any:
+        results = super().get_transfer_results(*args, **kwargs)
+        for request in results.finished_recving:
+            has_arrived = request not in results.failed_recving
+            if self._receiver and self._receiver.finish(request, has_arrived) != has_arrived and self._reads:
+                results.failed_recving.add(request)
+                self._reads.xfer_stats.record_failed_transfer()
+        return results

@@ -1,0 +1,1 @@
+"""One file for each bug of vLLM's that kvpack works around."""

@@ -1,0 +1,149 @@
+"""Decides at the handshake whether this server takes a peer's blocks, and in which form they will arrive."""
+
+import kvpack
+from kvpack._native import _vllm_reads_alike_everywhere
+
+from .settings import PACKED
+from .sides import CPU_BACKEND, Form, Refusal, Server, Side, element_type
+
+_GPU_LAYOUTS = ("plain", "rocm")
+_OWN_ORDER = {"ROCM_ATTN", "B12X"}
+_INSTALL = "install this release of kvpack on it"
+
+
+class Admission:
+    """Making one raises `Refusal` unless the peer's blocks are of a form that can be made right."""
+
+    def __init__(self, own: Server, peer: Side, converts: bool) -> None:
+        self.peer, self._own, self._settings, self._converts = peer, own, own.settings, converts
+        self._state_backends = {own.backends[name] for name in own.states}
+        self.doubts: dict[str, str] = {}  # what was taken on trust, by reason
+
+        if self._settings.checks_hash and peer.compatibility_hash != own.compatibility_hash:
+            cause = "its backend, dtype, model or vLLM is not this server's, which vLLM's own check forbids"
+            remedy = 'put "enforce_handshake_compat": false in this server\'s kv_connector_extra_config'
+            raise Refusal(peer, "compatibility", cause, remedy)
+        if own.layers and peer.context_ranks > 1:
+            cause = "its tokens are spread over ranks"
+            raise Refusal(peer, "parallelism", cause, "run it without decode context parallelism")
+
+        self.arriving = {name: self._form(name) for name in own.layers}
+        if not self.arriving:
+            self._check_plain()
+            self._check_dtype(element_type(*self._dtypes()), element_type(*own.dtypes))
+        if own.states:
+            self._check_states()
+
+    def _trust(self, reason: str, doubt: str, remedy: str, refuse: bool = False) -> None:
+        if refuse or self._settings.mode == "strict":
+            raise Refusal(self.peer, reason, doubt, remedy)
+        self.doubts[reason] = f"{doubt}. To be sure, {remedy}."
+
+    # Each packed layer
+
+    def _form(self, name: str) -> Form:
+        peer, packed = self.peer, self.peer.layers
+        if packed and name not in packed:
+            raise Refusal(peer, "layout", f"it has no packed layer {name}", "serve one model on both")
+        dtype = packed[name].dtype if packed else element_type(*self._dtypes())
+        self._check_dtype(dtype, self._own.layers[name].dtype)
+        layout = packed[name].layout if packed else self._layout(name, dtype)
+        if self._converts and layout not in (*_GPU_LAYOUTS, *PACKED):
+            raise Refusal(peer, "layout", f"kvpack does not know their layout, {layout}", "upgrade kvpack")
+        return Form(dtype, layout)
+
+    def _dtypes(self) -> tuple[str, str]:
+        if self.peer.dtypes is None:
+            doubt = "its dtype is unknown, since it has no kvpack and its vLLM version or model differs"
+            self._trust("dtype", doubt, _INSTALL, refuse=self._settings.require_known_dtype)
+        return self.peer.dtypes or self._own.dtypes
+
+    def _check_dtype(self, dtype: str, own: str) -> None:
+        can_round = self._converts and {dtype, own} == {"float16", "bfloat16"}
+        if dtype != own and not (can_round and self._settings.convert_dtype):
+            remedy = "give both the same --dtype and --kv-cache-dtype"
+            remedy += ", or set kvpack_convert_dtype" if can_round else ""
+            raise Refusal(self.peer, "dtype", f"they hold {dtype}, not {own}", remedy)
+
+    def _layout(self, name: str, dtype: str) -> str:
+        """Of a layer that the peer does not announce as packed."""
+        peer, settings = self.peer, self._settings
+        backend = peer.backends.get(name, peer.backend)
+        if backend == CPU_BACKEND or (peer.is_cpu and backend in self._state_backends):
+            return self._cpu_layout(name, dtype)
+        if dtype.startswith("float8") and backend in ("ROCM_ATTN", "ROCM_AITER_UNIFIED_ATTN"):
+            doubt = "ROCm has two kinds of fp8 under one name"
+            self._trust("dtype", doubt, "use a 16-bit cache", refuse=backend == "ROCM_ATTN")
+        if backend == "ROCM_ATTN":
+            if peer.tensor_ranks != self._own.tensor_ranks:
+                cause = "NIXL cannot divide the pages of ROCM_ATTN by head"
+                raise Refusal(peer, "parallelism", cause, "give both the same --tensor-parallel-size")
+            return "rocm"
+        if backend not in settings.plain_backends:
+            self._check_backend_is_telling(backend)
+            doubt = f"its backend {backend} is not in kvpack_plain_backends"
+            remedy = "list it there if its rows are a token's key and then its value, or use another"
+            self._trust("backend", doubt, remedy, refuse=backend not in settings.trusted_backends)
+        return "plain"
+
+    def _cpu_layout(self, name: str, dtype: str) -> str:
+        """For a CPU peer without kvpack."""
+        own, stated, model_dtype = self._own.layers[name], self._settings.peer_layout, self._dtypes()[0]
+        if dtype == own.dtype and model_dtype != self._own.dtypes[0]:
+            cause = f"their layout follows its model's dtype, {model_dtype}, not {self._own.dtypes[0]}"
+            raise Refusal(self.peer, "dtype", cause, _INSTALL)
+        _, _, own_size, row = self._own.caches[name].shape
+        size = own_size * (self.peer.block_size or 1) // (self._own.block_size or 1)
+        if not _vllm_reads_alike_everywhere(model_dtype, dtype, size, row // 2):
+            if stated not in (None, "refuse"):
+                return str(stated)
+            doubt = "it does not run kvpack, so its layout is unknown, and differs if only one side has AMX"
+            remedy = f"{_INSTALL}, or state its layout in kvpack_peer_layout"
+            self._trust("layout", doubt, remedy, refuse=stated == "refuse")
+        if dtype == own.dtype and size == own_size:
+            return own.layout
+        return kvpack.vllm_layout(model_dtype, dtype, block_size=size, key_dim=row // 2)
+
+    # The whole cache
+
+    def _check_backend_is_telling(self, backend: str) -> None:
+        if backend in self._state_backends:
+            cause = f"it names only the backend of its recurrent layers, {backend}, which any device may run"
+            raise Refusal(self.peer, "backend", cause, _INSTALL)
+
+    def _check_plain(self) -> None:
+        """For a server that reads no packed layer."""
+        peer, plain, named = self.peer, self._settings.plain_backends, self.peer.backends
+        if peer.layers or peer.backend == CPU_BACKEND != self._own.backend:
+            cause = "they are packed for CPU attention, and this server reads plain rows"
+            raise Refusal(peer, "layout", cause, "route its requests to a CPU server")
+        if self._own.is_latent or len(self._own.states) == len(self._own.backends):
+            return
+        if not (peer.runs_kvpack or peer.in_gpu_memory or peer.backend in plain):
+            self._check_backend_is_telling(peer.backend)
+        pairs = {(named[name], own) for name, own in self._own.backends.items() if name in named}
+        for theirs, own in pairs or [(peer.backend, self._own.backend)]:
+            if theirs != own and (others := {theirs, own} - set(plain)):
+                doubt = f"its backend {theirs} is not known to order a page as {own} does"
+                remedy = "give both the same --attention-backend, or list both in kvpack_plain_backends"
+                self._trust("backend", doubt, remedy, refuse=bool(others & _OWN_ORDER))
+
+    def _check_states(self) -> None:
+        """Recurrent state is not converted, so both sides must hold it alike."""
+        peer, own = self.peer, self._own
+        remedy = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
+        if peer.states:
+            for name, own_form in self._own.states.items():
+                if (form := peer.states.get(name)) != own_form:
+                    remedy += ", and for GDN the same kind of device"
+                    raise Refusal(peer, "state", f"its recurrent state is {form}, not {own_form}", remedy)
+            return
+        # Ranks may repeat part of the convolution's, so that is compared only between equal numbers.
+        parts = slice(0 if peer.tensor_ranks == own.tensor_ranks else -1, None)
+        theirs, ours = ([n * each.tensor_ranks for n in each.state_bytes][parts] for each in (peer, own))
+        if theirs != ours:
+            raise Refusal(peer, "state", "its recurrent state has another size", remedy)
+        is_plain = any(form.layout in _GPU_LAYOUTS for form in self.arriving.values())
+        may_be_gpu = is_plain or peer.in_gpu_memory is not False
+        doubt = "it does not say how it holds its recurrent state"
+        self._trust("state", doubt, _INSTALL, refuse=not ours or (may_be_gpu and self._own.is_cpu))

@@ -1,0 +1,112 @@
+"""Which of a peer's blocks fill a request's, in each of the cache's groups."""
+
+from dataclasses import dataclass, field
+
+from .sides import Group, Refusal, Server, Side
+
+# vLLM's id for a block that a window has left behind.
+_NULL = 0
+_SAME_PROMPT = "have the router send both servers the same prompt"
+_SAME_SIZE = "give both the same --block-size"
+
+
+@dataclass
+class Load:
+    """One request's transfer."""
+
+    # What the scheduler knows.
+    engine_id: str
+    end: int  # the token after its last
+    request_tokens: int
+    table_lengths: list[int]  # in each of the cache's groups, transferred or not
+    # What the worker learns before the read. Blocks are by transferred group.
+    blocks: list[list[int]] = field(default_factory=list)  # up to the last token
+    peer_blocks: list[list[int]] = field(default_factory=list)
+    peer_tokens: int | None = None  # which a router may drop
+
+
+class Pairing:
+    """One peer's blocks against this server's. NIXL fills each of these with `ratio` whole ones of those."""
+
+    def __init__(self, own: Server, peer: Side) -> None:
+        if not (own.block_size and peer.block_size and peer.blocks_per_id):
+            raise Refusal(
+                peer, "block_size", "it does not tell their size", "run one release of vLLM on both"
+            )
+        self._groups, self._peer, self._per_id = own.groups, peer, max(peer.blocks_per_id)
+        self.ratio, rest = divmod(own.block_size, peer.block_size)
+        # vLLM finds a peer's recurrent state by its ids, so it must then be left to expand them itself.
+        self._left_per_id = self._per_id if own.states else 1
+        if rest:
+            cause = f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {own.block_size} "
+            remedy = "make this server's --block-size a multiple of the peer's"
+            raise Refusal(peer, "block_size", cause + "with whole ones", remedy)
+        if any(own.group_of.get(name, group) != group for name, group in peer.group_of.items()):
+            raise Refusal(peer, "layout", "its layers are in other cache groups", "serve one model on both")
+
+        by_token = [group for group in own.groups if group.is_by_token]
+        for group in by_token:
+            is_uneven = len(peer.blocks_per_id) > 1 or group.block_size != own.block_size
+            if group.block_size % self.ratio or (self._per_id > 1 and is_uneven):
+                raise Refusal(peer, "block_size", "NIXL would cut the blocks of one group in two", _SAME_SIZE)
+            peer_size = group.block_size // self.ratio * self._per_id
+            # Part of a window's first block then never arrives, so it must not be cached.
+            # And only a peer that runs kvpack keeps all that the window needs.
+            can_pad = not own.caches_prefixes and peer.backends and (group.window or 0) > peer_size
+            if group.window and peer_size % group.block_size and not can_pad:
+                cause = f"it frees a sliding window's past in blocks of {peer_size}, not {group.block_size}"
+                remedy = f"{_SAME_SIZE}, or the peer kvpack and this server --no-enable-prefix-caching"
+                raise Refusal(peer, "block_size", cause, remedy)
+        if self._left_per_id > 1 and own.caches_prefixes:
+            cause = f"vLLM cannot cache a Mamba hybrid's blocks that the peer counts in {self._per_id}s"
+            raise Refusal(peer, "block_size", cause, "give this server --no-enable-prefix-caching")
+        # vLLM may place every group by one block size. Whole blocks leave it nothing to get wrong.
+        is_mixed = any(group.block_size != own.block_size for group in by_token)
+        self._whole_size = own.block_size if is_mixed else 1
+
+    def peer_blocks(self, load: Load) -> tuple[list[list[int]], int]:
+        """In each group, the peer's blocks from the start of the load's own; and the token after them."""
+        peer, end, held = self._peer, load.end, load.peer_tokens
+        if len(load.peer_blocks) != len(self._groups):
+            cause = f"it has {len(load.peer_blocks)} cache groups, not {len(self._groups)}"
+            raise Refusal(peer, "layout", cause, "give --disable-hybrid-kv-cache-manager to both or neither")
+        # vLLM computes a request's last token again, so its slot must arrive but need not be filled.
+        if held is not None and held < min(end, load.request_tokens - 1):
+            raise Refusal(peer, "length", f"it holds at most {held} of {end} tokens", _SAME_PROMPT)
+        if held not in (None, end) and not all(group.is_by_token for group in self._groups):
+            raise Refusal(peer, "length", f"its recurrent state is of {held} tokens, not {end}", _SAME_PROMPT)
+        return [
+            self._in_group(group, load, len(own), ids) if group.is_by_token else ids
+            for group, own, ids in zip(self._groups, load.blocks, load.peer_blocks, strict=True)
+        ], end + -end % self._whole_size
+
+    def _in_group(self, group: Group, load: Load, count: int, ids: list[int]) -> list[int]:
+        peer, end, held, per_id = self._peer, load.end, load.peer_tokens, self._per_id
+        size, table_length = group.block_size // self.ratio, load.table_lengths[group.position]
+        if table_length != -(-end // group.block_size):
+            cause = f"{table_length} blocks were allocated for {end} tokens"
+            raise Refusal(peer, "error", cause, "report this as a bug")
+
+        if held is None:
+            held = end
+            if len(ids) > -(-end // (size * per_id)) and any(each.window for each in self._groups):
+                cause = f"it holds more than {end} tokens, and its window cannot be placed"
+                raise Refusal(peer, "length", cause, "have the router pass remote_num_tokens on")
+        # A window's list is clipped to its tail, so its last block places it.
+        clipped = max(0, -(-held // (size * per_id)) - len(ids)) if group.window else 0
+        table = [_NULL] * clipped + list(ids)
+        if (room := len(table) * per_id * size) < end:
+            raise Refusal(peer, "length", f"it holds at most {min(room, held)} of {end} tokens", _SAME_PROMPT)
+        places = range((table_length - count) * self.ratio, -(-end // size))
+        found = [table[at // per_id] * per_id + at % per_id for at in places if table[at // per_id] != _NULL]
+
+        if missing := len(places) - len(found):
+            first_found, first_computed = (places.start + missing) * size, min(end, load.request_tokens - 1)
+            is_before_window = group.window and first_found + group.window <= first_computed + 1
+            if not (is_before_window and missing < self.ratio):
+                raise Refusal(peer, "length", f"it has freed blocks that {end} tokens need", _SAME_PROMPT)
+            # Attention gives no weight to what is before the window, so any numbers do, but NaN does not.
+            found = found[:1] * missing + found
+        if self._whole_size > 1:
+            found += found[-1:] * (-len(found) % self.ratio)
+        return [block // self._left_per_id for block in found[:: self._left_per_id]]

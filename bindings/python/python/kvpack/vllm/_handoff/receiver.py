@@ -1,0 +1,88 @@
+"""A worker's peers and loads: admits each peer once, and sees each load from its start to its end."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from .admission import Admission
+from .conversion import Conversion
+from .pairing import Load
+from .report import Report
+from .settings import PACKED
+from .sides import Refusal, Server, Side
+from .unconverted import Unconverted
+
+
+def obstacle(own: Server) -> str | None:
+    """Why kvpack cannot convert for this server, if it cannot."""
+    if own.settings.mode == "hook" or own.settings.pushes:
+        return "the connector pushes" if own.settings.pushes else "KVPACK_VLLM is hook"
+    if not (own.groups and own.block_size and own.blocks_per_id):
+        return "it cannot tell how blocks are counted"
+    for group in own.groups:
+        if others := set(group.layers).difference(own.layers if group.is_by_token else own.states):
+            return f"the cache of {min(others)} is of a kind that kvpack does not know"
+    if own.blocks_per_id != {1}:
+        return "the scheduler's block size is not the kernel's"
+    if any(form.layout not in PACKED for form in own.layers.values()):
+        return "vLLM reads a layout that kvpack does not know"
+    return None
+
+
+class Receiver:
+    def __init__(self, own: Server, report: Report, converts: bool) -> None:
+        self.own, self.report, self.converts, self._unconverted = own, report, converts, Unconverted(own)
+        self.peers: dict[str, Conversion | Refusal] = {}  # by engine
+        self.loads: dict[str, Load] = {}  # by request
+        self._paired: dict[str, Conversion | Refusal] = {}  # likewise, since a peer may go meanwhile
+
+    @contextlib.contextmanager
+    def admitting(self, peer: Side) -> Iterator[None]:
+        """Around the engine's own handshake, which a refusal keeps from running."""
+        self.peers.pop(peer.engine_id, None)
+        admission = Admission(self.own, peer, self.converts)
+        if self.converts:
+            self.peers[peer.engine_id] = Conversion(self.own, admission)
+        elif admission.arriving:
+            self._unconverted.check(admission)
+        yield
+        self.report.admission(peer, str(self.peers.get(peer.engine_id, "as they are")), admission.doubts)
+
+    def pair(self, request: str, conversion: Conversion) -> tuple[list[list[int]], int] | None:
+        """The peer's blocks to read and the token after them, or None if the load must fail."""
+        self._paired[request] = conversion
+        with self._failing_alone(request, conversion.peer, "pair"):
+            return conversion.pairing.peer_blocks(self.loads[request])
+        return None
+
+    def finish(self, request: str, has_arrived: bool) -> bool:
+        """Makes a load's blocks ready for attention, and gives whether they are."""
+        load = self.loads.pop(request, None)
+        if load and has_arrived and self.converts:
+            peer = Side(address=f"the engine {load.engine_id!r}", engine_id=load.engine_id)
+            with self._failing_alone(request, peer, "convert"):
+                if not isinstance(conversion := self._paired.get(request), Conversion):
+                    raise LookupError("vLLM read them without kvpack's knowledge")
+                start, written = time.perf_counter(), conversion.run(load)
+                self.report.conversion(written, time.perf_counter() - start)
+        outcome = self._paired.pop(
+            request, self.peers.get(load.engine_id) if load and not has_arrived else None
+        )
+        if isinstance(outcome, Refusal):
+            self.report.refusal(outcome, is_request=True)
+        elif has_arrived:
+            return True
+        # What did arrive may hold NaN, and would be the next owner's unused slots.
+        for group, blocks in zip(self.own.groups, load.blocks if load else [], strict=False):
+            for name in self.own.layers.keys() & group.layers:
+                self.own.caches[name][blocks] = 0
+        return False
+
+    @contextlib.contextmanager
+    def _failing_alone(self, request: str, peer: Side, verb: str) -> Iterator[None]:
+        """Whatever goes wrong with one request, the server goes on with the others."""
+        try:
+            yield
+        except Exception as error:
+            fault = Refusal(peer, "error", f"it could not {verb} them ({error!r})", "report this as a bug")
+            self._paired[request] = error if isinstance(error, Refusal) else fault

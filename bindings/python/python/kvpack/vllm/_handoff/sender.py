@@ -1,0 +1,75 @@
+"""The copy from an accelerator to the host buffer that NIXL reads, which may pack on the way."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import kvpack
+from kvpack import _device
+from kvpack._device.registration import register
+
+from .report import logger
+from .sides import Form, Server, element_type
+
+# For the staged way. A GPU worker is forked, so it has no OpenMP team.
+_THREADS = 16
+
+
+def make_sender(own: Server, caches: dict[str, Any], buffers: dict[str, Any], order: str) -> "Sender | None":
+    """None leaves the copy to vLLM."""
+    layout = own.settings.send_layout
+    try:
+        if buffers and own.settings.mode != "hook":
+            return Sender(own, caches, buffers, _packed(own, order) if layout != "plain" else {})
+    except Exception as error:
+        if layout != "plain":
+            raise ValueError(f"kvpack_send_layout is {layout!r}, but {error}") from error
+        logger.warning("kvpack leaves the copy to the host buffer to vLLM: %s", error)
+    if layout != "plain":
+        why = "KVPACK_VLLM is hook" if buffers else "this server has no host buffer"
+        logger.warning("kvpack_send_layout has no effect, since %s", why)
+    return None
+
+
+def _packed(own: Server, order: str) -> dict[str, Form]:
+    if own.settings.pushes:
+        raise ValueError("the connector pushes")
+    if order != "LBHNC":
+        raise ValueError(f"the host buffer is {order}, and packed blocks need LBHNC")
+    for name, backend in own.backends.items():
+        if backend not in (*own.settings.plain_backends, *own.settings.trusted_backends):
+            raise ValueError(f"the {backend} backend is not known to hold plain rows of keys and values")
+        if own.is_latent or name not in own.even_layers:
+            raise ValueError(f"the rows of {name} are not a key and a value of one size")
+    return dict.fromkeys(own.backends, Form(element_type(*own.dtypes), own.settings.send_layout))
+
+
+class Sender:
+    def __init__(self, own: Server, caches: Any, buffers: Any, packed: dict[str, Form]) -> None:
+        self.packed, self._layout, self._alike = packed, own.settings.send_layout, defaultdict(list)
+        for name, cache in caches.items():
+            self._alike[cache.dim(), cache.shape[-1]].append(name)
+        failure = register(self, list(buffers.values()), next(iter(caches.values())).device)
+        staged_before = _device.taken["staged"]
+        # No request has block 0 yet. This checks the caches, and compiles the kernel.
+        self._save(caches, buffers, [0], [0])
+        why = failure or "the direct kernel does not cover these caches"
+        way = f"staged, since {why}" if _device.taken["staged"] > staged_before else "direct"
+        logger.info("kvpack %s fills the host buffer: layout %s, %s", kvpack.__version__, self._layout, way)
+
+    def in_place_of(self, stock: Callable[..., None]) -> Callable[..., None]:
+        """The last argument of vLLM's copy is its direction."""
+        return lambda *args: self._save(*args[:-1]) if args[-1] == "d2h" else stock(*args)
+
+    def _save(self, caches: Any, buffers: Any, blocks: list[int], places: list[int]) -> None:
+        # Peers may be reading blocks that are saved again, and only ever see their final bytes.
+        for names in self._alike.values():
+            source = _described([caches[name] for name in names], "plain")
+            destination = _described([buffers[name] for name in names], self._layout)
+            kvpack.convert(source, destination, blocks, places, threads=_THREADS)
+
+
+def _described(caches: list[Any], layout: str) -> kvpack.Cache:
+    if caches[0].dim() == 3:
+        return kvpack.Cache.latent(caches)
+    return kvpack.Cache.fused(caches, order="head-major", layout=layout, key_dim=caches[0].shape[-1] // 2)

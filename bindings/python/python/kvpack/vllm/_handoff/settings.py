@@ -1,0 +1,51 @@
+"""`KVPACK_VLLM`, and kvpack's keys in `kv_connector_extra_config`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# The layouts that CPU attention reads.
+PACKED = ("vec", "amx", "amx-fp8", "bfmmla")
+_MODES = {"on": "on", "1": "on", "": "on", "strict": "strict", "hook": "hook", "off": "off", "0": "off"}
+# Those whose rows are a token's key and then its value. vLLM assumes that of all, but ROCM_ATTN and B12X
+# have pages of the same size in other orders.
+_PLAIN_BACKENDS = (
+    *("FLASH_ATTN", "FLASHINFER", "FLASHINFER_TS", "TRITON_ATTN", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
+    *("FLEX_ATTENTION", "HPC_ATTN", "ROCM_AITER_UNIFIED_ATTN", "ROCM_RDNA_ATTN", "XPU_ATTN"),
+)
+
+
+def read_mode() -> str:
+    setting = os.environ.get("KVPACK_VLLM", "")
+    if setting.lower() not in _MODES:
+        raise ValueError(f"KVPACK_VLLM is {setting!r}, and must be on, strict, hook or off")
+    return _MODES[setting.lower()]
+
+
+class Settings:
+    def __init__(self, mode: str, keys: Mapping[str, Any], pushes: bool = False) -> None:
+        self.mode, self._keys, self.pushes = mode, keys, pushes
+        self.checks_hash = bool(keys.get("enforce_handshake_compat", True))  # which is vLLM's
+        self.send_layout: str = self._one_of("kvpack_send_layout", "plain", *PACKED)
+        self.peer_layout: str | None = self._one_of("kvpack_peer_layout", None, "refuse", *PACKED)
+        self.require_known_dtype = self._flag("kvpack_require_known_dtype")
+        self.convert_dtype = self._flag("kvpack_convert_dtype")
+
+        stated = keys.get("kvpack_plain_backends")
+        if not isinstance(stated, list | tuple | None):
+            raise ValueError(f"kvpack_plain_backends is {stated!r}, and must be a list of names")
+        self.plain_backends: Sequence[str] = _PLAIN_BACKENDS if stated is None else stated
+        # Any plugin's backend has this name.
+        self.trusted_backends: Sequence[str] = ["CUSTOM"] if stated is None else []
+
+    def _one_of(self, key: str, default: str | None, *others: str) -> Any:
+        value = self._keys.get(key, default)
+        if value not in (default, *others):
+            raise ValueError(f"{key} is {value!r}, and must be in {tuple(filter(None, (default, *others)))}")
+        return value
+
+    def _flag(self, key: str) -> bool:
+        value = self._keys.get(key, False)
+        if not isinstance(value, bool):
+            raise ValueError(f"{key} is {value!r}, and must be true or false")
+        return value

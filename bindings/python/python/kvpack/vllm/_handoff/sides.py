@@ -1,0 +1,77 @@
+"""What each side of a hand-off holds."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .settings import Settings
+
+CPU_BACKEND = "CPU_ATTN"
+FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
+
+def element_type(model_dtype: object, kv_cache_dtype: str = "auto") -> str:
+    """One name for each type that a cache can hold, of the several that vLLM accepts."""
+    name = str(model_dtype).removeprefix("torch.") if kv_cache_dtype == "auto" else kv_cache_dtype
+    return FP8_DTYPES.get(name, name)
+
+
+class Form(NamedTuple):
+    dtype: str
+    layout: str  # one of kvpack's or, where none matches, a name that only an identical peer shares
+
+
+class Group(NamedTuple):
+    """Layers that share a block table."""
+
+    position: int  # among all the cache's groups, transferred or not
+    layers: dict[str, Any]  # with the engine's spec of each
+    block_size: int
+    is_by_token: bool = True  # block i holds the prompt's tokens from i * block_size on
+    window: int | None = None
+    chunk: int | None = None  # of chunked local attention
+
+
+@dataclass(frozen=True)
+class Side:
+    """A server, as its handshake describes it. None stands for what that does not say."""
+
+    address: str = ""
+    engine_id: str = ""
+    backend: str = ""  # its first layer's, which for a Mamba hybrid may be the same on a GPU and on a CPU
+    tensor_ranks: int = 1
+    context_ranks: int = 1
+    compatibility_hash: str | None = None
+    in_gpu_memory: bool | None = None
+    block_size: int | None = None
+    # A server may count in multiples of the blocks that its kernel and NIXL use. Its groups may differ.
+    blocks_per_id: frozenset[int] | None = None
+    group_of: dict[str, int] = field(default_factory=dict)  # by layer, among the transferred groups
+    state_bytes: tuple[int, ...] = ()  # of each part of one layer's recurrent state, on one rank
+    is_cpu: bool = False  # also if unknown
+    # What kvpack adds. Its first release sends only the first two.
+    runs_kvpack: bool = False
+    dtypes: tuple[str, str] | None = None  # the model's, and `--kv-cache-dtype`
+    layers: dict[str, Form] = field(default_factory=dict)  # only the packed ones
+    backends: dict[str, str] = field(default_factory=dict)
+    states: dict[str, str] = field(default_factory=dict)  # in words that are equal only where the bytes are
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server(Side):
+    """This server, which knows more of itself."""
+
+    dtypes: tuple[str, str]
+    settings: Settings
+    caches: dict[str, Any]  # by layer; attention's are [blocks, heads, block_size, key and value]
+    groups: list[Group]  # the transferred ones
+    even_layers: frozenset[str] = frozenset()  # whose rows are a key and a value of one size
+    is_latent: bool = False
+    caches_prefixes: bool = True
+
+
+class Refusal(RuntimeError):
+    """A peer or a request whose blocks cannot be made right. `reason` is a label for the metrics."""
+
+    def __init__(self, peer: Side, reason: str, cause: str, remedy: str) -> None:
+        super().__init__(f"kvpack refuses KV blocks from {peer.address}: {cause}. To fix it, {remedy}.")
+        self.peer, self.reason = peer, reason

@@ -1,0 +1,124 @@
+"""Each bug that kvpack works around, in stock vLLM and with the fix. A fix can go when its bug has."""
+
+import contextlib
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import stand_in_device
+import torch
+import triton
+import vllm
+from caches import RELEASE, Chunks, Full, State, Window
+from hand_offs import ANNOUNCING_GPU, BUFFERED, GPU, STOCK_CPU, hand_off, is_right, window_is_right
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils import jit_monitor
+
+import kvpack
+from kvpack.vllm import _fixes
+
+STOCK_PACKER = inspect.unwrap(CpuPlatform.pack_kv_cache.__func__)
+
+
+@pytest.fixture(autouse=True)
+def _device():
+    with stand_in_device.installed():
+        yield
+
+
+@pytest.mark.parametrize("path", sorted(Path(*_fixes.__path__).glob("[a-z]*.py")), ids=lambda path: path.stem)
+def test_a_fix_names_its_bug_its_releases_and_its_test(path):
+    header = re.search(r"The bug: .*Releases: .*This file can go when `(\w+)`", path.read_text(), re.DOTALL)
+    assert header[1] in globals()
+
+
+def test_vllm_alone_loses_the_rest_of_a_block(node):
+    assert not is_right(hand_off(node(**BUFFERED | {"kvpack": "off"}, chunk=40), node(), "plain"))
+
+
+@pytest.mark.parametrize("mode", ["on", "hook"])
+def test_every_chunk_is_saved_and_no_request_is_kept(node, mode):
+    source = node(**BUFFERED | {"kvpack": mode}, chunk=40)
+    assert is_right(hand_off(source, node(), "plain"))
+    assert source.scheduler.connector.connector_scheduler._reqs_need_save == {}
+
+
+def test_a_step_saves_from_its_first_token_on_in_each_group(node):
+    layers = {"groups": [Full(), Window(scale=2, tokens=1000), State()], "prefix_caching": False}
+    source = node(**ANNOUNCING_GPU, **layers, dims=(128,), chunk=100)
+    source.scheduler.connector.connector_scheduler.use_host_buffer = True
+    request, saved = source.submit(301, {"do_remote_decode": True}), []
+    for _ in range(3):
+        (transfer,) = source.scheduler.schedule().kv_connector_metadata.reqs_to_save.values()
+        tables = source.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        saved.append([sorted(map(a.index, b)) for a, b in zip(tables, transfer.local_block_ids, strict=True)])
+    assert saved == [[[0, 1], [0], [0]], [[1, 2, 3], [0, 1], [0]], [[3, 4], [1, 2], [0]]]
+
+
+def test_vllm_alone_loses_the_start_of_a_window(node):
+    source, decoder = (node(**STOCK_CPU, groups=[Window(), Full()], dims=(64,)) for _ in range(2))
+    for num_tokens, is_whole in [(212, True), (213, False)]:
+        window, _ = hand_off(source, decoder, "native", num_tokens)
+        assert window[(num_tokens - 150) // 64].isfinite().all() == is_whole
+        decoder.scheduler.reset_prefix_cache()
+
+
+@pytest.mark.parametrize(
+    ("group", "block_size", "num_tokens", "first_token"),
+    [(Window(), 64, 213, 63), (Window(), 64, 277, 127), (Window(), 16, 229, 79), (Chunks(), 64, 512, 256)],
+)
+def test_the_last_tokens_window_may_start_at_a_blocks_end(node, group, block_size, num_tokens, first_token):
+    layers = {"groups": [group, Full()], "dims": (64,), "prefix_caching": False}
+    source = node(**ANNOUNCING_GPU, **layers, block_size=block_size)
+    window, full = hand_off(source, node(**layers), "plain", num_tokens)
+    assert window_is_right([window], num_tokens - 1, first_token)
+    assert is_right([full], num_tokens - 1)
+
+
+@pytest.mark.parametrize(("group", "num_tokens"), [(Window(), 213), (Chunks(), 256)])
+def test_such_a_prompt_of_a_stock_peers_is_computed_locally(node, group, num_tokens):
+    source, decoder = node(**GPU, groups=[group, Full()]), node(groups=[group, Full()])
+    assert hand_off(source, decoder, "plain", num_tokens)
+    assert decoder.loaded_blocks == [0]
+
+
+def test_vllm_alone_cannot_pack_fp8():
+    with pytest.raises(NotImplementedError, match="FP8"):
+        STOCK_PACKER(CpuPlatform, torch.zeros(2, 2, 64, 128, dtype=torch.uint8), torch.tensor([1]))
+
+
+@pytest.fixture
+def monitored(monkeypatch):
+    """vLLM's own monitor. Without a GPU nothing is compiled, so each copy tells Triton's hook that it was."""
+
+    def compiling(*args, **kwargs):
+        if hook := triton.knobs.runtime.jit_post_compile_hook:
+            hook(fn=SimpleNamespace(name="move"))
+        return convert(*args, **kwargs)
+
+    convert = kvpack.convert
+    monkeypatch.setattr(kvpack, "convert", compiling)
+    monkeypatch.setattr(jit_monitor, "HAS_TRITON", True)
+    monkeypatch.setattr(jit_monitor, "_mode", "error")
+    with triton.knobs.runtime.scope():
+        jit_monitor._setup_triton_jit_hook()
+        yield
+
+
+@pytest.mark.skipif(RELEASE < (0, 34), reason="this vLLM makes its connector before it warms up")
+def test_vllm_alone_takes_startup_for_inference(node, monitored, monkeypatch, log):
+    # A CUDA worker cannot run here, so its source is read. The engine extends a cache after the warm-up.
+    source = (Path(vllm.__file__).parent / "v1/worker/gpu_worker.py").read_text()
+    assert "ensure_kv_transfer_initialized(" in source.split("def extend_kv_cache(")[1].split("    def ")[0]
+    monkeypatch.setattr("kvpack.vllm._fixes.jit_monitor.unwatched", contextlib.nullcontext)
+    node(**BUFFERED)
+    assert "JIT compilation during inference" in log.text
+
+
+def test_the_monitor_sleeps_only_while_the_kernel_is_compiled(node, monitored, log):
+    node(**BUFFERED)
+    assert "fills the host buffer" in log.text
+    with pytest.raises(RuntimeError, match="during inference"):
+        kvpack.convert()
