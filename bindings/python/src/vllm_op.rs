@@ -1,6 +1,6 @@
-//! The work of `kvpack.vllm.reshape_and_cache`, which runs for every layer of every decoded token.
+//! `kvpack.vllm.reshape_and_cache`, which runs for every layer of every decoded token.
 
-use kvpack::{Cast, Layout, Order, Request};
+use kvpack::{Cast, DType, Layout, Order, Request};
 use pyo3::prelude::*;
 
 use crate::cache::Layer;
@@ -12,9 +12,26 @@ use crate::plans::Recipe;
 use crate::tensor::{Access, Tensor};
 use crate::threads::Threads;
 
-/// `fp8` is the caches' element type, the key's scale and the value's.
+/// vLLM's names for a cache's type, and the type where it is fp8.
+const KV_CACHE_DTYPES: [(&str, Option<DType>); 6] = [
+    ("auto", None),
+    ("bfloat16", None),
+    ("float16", None),
+    ("fp8", Some(DType::F8E4M3)),
+    ("fp8_e4m3", Some(DType::F8E4M3)),
+    ("fp8_e5m2", Some(DType::F8E5M2)),
+];
+
+/// A drop-in for vLLM's `cpu_attn_reshape_and_cache`, which runs on the same OpenMP team.
+///
+/// Token `i` of `key` and `value`, `[tokens, heads, dim]`, goes to slot `slot_mapping[i]` of the packed
+/// `[blocks, heads, block_size, dim]` caches. Negative slots are skipped. The scales apply only to fp8.
 #[pyfunction]
-#[pyo3(name = "_reshape_and_cache", signature = (key, value, key_cache, value_cache, slot_mapping, isa, fp8, /))]
+#[pyo3(
+    signature = (key, value, key_cache, value_cache, slot_mapping, isa, k_scale=None, v_scale=None, kv_cache_dtype="auto"),
+    text_signature = "(key, value, key_cache, value_cache, slot_mapping, isa, k_scale=1.0, v_scale=1.0, kv_cache_dtype='auto')"
+)]
+#[allow(clippy::too_many_arguments, reason = "they are vLLM's")]
 pub fn reshape_and_cache(
     key: &Bound<'_, PyAny>,
     value: &Bound<'_, PyAny>,
@@ -22,11 +39,19 @@ pub fn reshape_and_cache(
     value_cache: &Bound<'_, PyAny>,
     slot_mapping: &Bound<'_, PyAny>,
     isa: &str,
-    fp8: Option<(Bound<'_, PyAny>, f32, f32)>,
+    k_scale: Option<&Bound<'_, PyAny>>,
+    v_scale: Option<&Bound<'_, PyAny>>,
+    kv_cache_dtype: &str,
 ) -> Result<()> {
     let py = key.py();
-    let stated = fp8.as_ref().map(|fp8| Result::Ok(fp8.0.extract::<&str>()?.parse()?)).transpose()?;
-    let cast = fp8.map(|(_, key_scale, value_scale)| Cast::Quantize { key_scale, value_scale });
+    let Some(&(_, stated)) = KV_CACHE_DTYPES.iter().find(|known| known.0 == kv_cache_dtype) else {
+        let known = KV_CACHE_DTYPES.map(|known| known.0).join(", ");
+        refuse!(Value, "unknown kv_cache_dtype {kv_cache_dtype:?}: expected one of {known}");
+    };
+    let scale = |given: Option<&Bound<'_, PyAny>>| given.map_or(Ok(1.0), |scale| scale.extract::<f32>());
+    let quantize =
+        |_| PyResult::Ok(Cast::Quantize { key_scale: scale(k_scale)?, value_scale: scale(v_scale)? });
+    let cast = stated.map(quantize).transpose()?;
 
     let key = match open("key", key, Some(3), Access::Read) {
         // A batch without tokens may come as a tensor that has no memory to share.

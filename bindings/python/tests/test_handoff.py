@@ -46,7 +46,8 @@ def test_it_imports_no_vllm():
 import importlib, pkgutil, sys
 sys.modules["vllm"] = None
 from kvpack.vllm import _handoff
-assert [importlib.import_module(f"{_handoff.__name__}.{each.name}") for each in pkgutil.iter_modules(_handoff.__path__)]
+modules = pkgutil.iter_modules(_handoff.__path__, f"{_handoff.__name__}.")
+assert [importlib.import_module(each.name) for each in modules]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -106,7 +107,7 @@ def test_refusals(peer, cause):
 
 @pytest.mark.parametrize(("first", "second"), [(GPU, CPU), (CPU, GPU)])
 def test_a_backends_name_is_enough_to_refuse_a_mixed_fleet(first, second):
-    bare = {"block_size": None, "blocks_per_id": None}
+    bare = {"block_size": 0, "blocks_per_id": frozenset()}
     own = replace(server(), **bare, groups=[])
     assert obstacle(own) == "it cannot tell how blocks are counted"
     receiver = Receiver(own, Report(), converts=False)

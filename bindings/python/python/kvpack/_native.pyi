@@ -8,7 +8,6 @@ __all__ = [
     "Quantize",
     "_Batch",
     "__version__",
-    "_reshape_and_cache",
     "_run_program",
     "_vllm_reads_alike_everywhere",
     "backends",
@@ -16,6 +15,7 @@ __all__ = [
     "enable_backend",
     "heads_of_rank",
     "pack",
+    "reshape_and_cache",
     "selected_backend",
     "unpack",
     "vllm_layout",
@@ -141,15 +141,16 @@ class Backend:
     @property
     def reason(self) -> str | None: ...
 
-def _reshape_and_cache(
+def reshape_and_cache(
     key: _Tensor,
     value: _Tensor,
     key_cache: _Tensor,
     value_cache: _Tensor,
     slot_mapping: _Tensor,
     isa: str,
-    fp8: tuple[str, float, float] | None,
-    /,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    kv_cache_dtype: str = "auto",
 ) -> None: ...
 def _run_program(arguments: Sequence[str], vllm: tuple[str | None, bool, str] | None, /) -> NoReturn: ...
 def _vllm_reads_alike_everywhere(

@@ -48,14 +48,10 @@ def background():
 @pytest.fixture
 def node(model, background):
     started = []
-
-    def start(model=model, **options):
-        started.append(Node(model, **options))
-        return started[-1]
-
-    yield start
+    yield lambda model=model, **options: Node(model, started, **options)
     for each in started:  # a handshake that a heartbeat began must not outlive its peer
         each.worker.connector_worker._handshake_initiation_executor.shutdown()
     for each in started:
         each.worker.shutdown()
-        background.submit(each.scheduler.connector.shutdown)  # which waits for its listener to time out
+        if each.scheduler:
+            background.submit(each.scheduler.connector.shutdown)  # which waits for its listener to time out

@@ -1,4 +1,4 @@
-"""Prints the adapter's names that the installed vLLM lacks. It starts nothing, so it runs where no test can."""
+"""Prints the adapter's names that the installed vLLM lacks. It runs even where no test can."""
 
 import inspect
 import pkgutil

@@ -54,9 +54,12 @@ def copy_blocks(sources, destinations, blocks, places, direction):
 class Node:
     """One server's scheduler, worker-side connector and caches."""
 
+    scheduler = None
+
     def __init__(
         self,
         model,
+        started,
         *,
         kvpack="on",
         backend="CPU_ATTN",
@@ -87,14 +90,8 @@ class Node:
         config.cache_config.enable_prefix_caching = prefix_caching
         config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
-        self.layers = Caches(
-            config,
-            backend,
-            kernel_block_size,
-            dims,
-            groups or [Full()],
-            model_config.get_total_num_kv_heads(),
-        )
+        heads = model_config.get_total_num_kv_heads()
+        self.layers = Caches(config, backend, kernel_block_size, dims, groups or [Full()], heads)
         self.caches, self.block_size = self.layers.tensors, block_size
         self.loaded_blocks, self.stats = [], []
         if shared_layer:
@@ -122,6 +119,7 @@ class Node:
             self.worker = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, self.layers.for_worker
             )
+            started.append(self)  # even if it fails now: NIXL frees twice what is left to the collector
             self.worker.register_kv_caches(self.caches)
             self.worker.set_host_xfer_buffer_ops(copy_blocks)
             self.scheduler = Scheduler(

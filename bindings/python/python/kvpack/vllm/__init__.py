@@ -1,6 +1,6 @@
 """kvpack inside vLLM. Importing this needs neither vLLM nor torch."""
 
-from ._cache_op import reshape_and_cache
+from .._native import reshape_and_cache
 from ._handoff.settings import read_mode
 
 __all__ = ["register", "reshape_and_cache"]

@@ -38,12 +38,8 @@ def read_groups(kv_cache_config: Any) -> list[Group]:
 
 
 def read_backends(config: Any) -> dict[str, str]:
-    layers = config.compilation_config.static_forward_context
-    return {
-        n: each.get_attn_backend().get_name()
-        for n, each in layers.items()
-        if hasattr(each, "get_attn_backend")
-    }
+    modules = config.compilation_config.static_forward_context.items()
+    return {name: it.get_attn_backend().get_name() for name, it in modules if hasattr(it, "get_attn_backend")}
 
 
 def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups: list[Group]) -> Server:
@@ -52,12 +48,8 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
     backends = {name: backend for name, backend in read_backends(config).items() if name in (specs or caches)}
     if not backends:
         raise LookupError("no layer names its backend")
-    states = {name: _state(spec, backends[name]) for name, spec in specs.items() if hasattr(spec, "shapes")}
-    rows = {
-        name: {getattr(spec, size, 0) for size in ("head_size", "head_size_v")}
-        for name, spec in specs.items()
-    }
-    even = frozenset(name for name, sizes in rows.items() if sizes == {caches[name].shape[-1] / 2})
+    sizes = {name: {getattr(it, "head_size", 0), getattr(it, "head_size_v", 0)} for name, it in specs.items()}
+    even = frozenset(name for name, cache in caches.items() if sizes.get(name) == {cache.shape[-1] / 2})
     packed = [name for name, backend in backends.items() if backend == CPU_BACKEND]
     return Server(
         tensor_ranks=config.parallel_config.tensor_parallel_size,
@@ -65,7 +57,7 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
         dtypes=(str(config.model_config.dtype), config.cache_config.cache_dtype),
         layers={name: _form(config, name, caches[name], name in even) for name in packed},
         backends=backends,
-        states=states,
+        states={name: _state(it, backends[name]) for name, it in specs.items() if hasattr(it, "shapes")},
         settings=settings,
         caches=caches,
         groups=groups,

@@ -1,31 +1,31 @@
 """The six methods of NIXL's worker that kvpack replaces, since no public method shows a peer or a read."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .._handoff.conversion import Conversion
 from .._handoff.receiver import Receiver
 from .._handoff.sides import Refusal, Side
 from . import handshake, names
+from .handshake import disguised
+from .hash import Unhasher
 
 # What a peer's handshake must tell if this server's does. Else a check would lapse in silence.
 _TOLD = ("block_size", "blocks_per_id", "compatibility_hash")
 
 
-def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: handshake.Unhasher | None) -> None:
+def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: Unhasher | None) -> None:
     worker, _ = names.Handshakes.of(nixl), names.SideChannel.of()
     stock, signature = worker._nixl_handshake, inspect.signature(worker._nixl_handshake)
     signature.bind_partial(host=0, port=0, expected_engine_id=0, remote_tp_size=0)
 
     def meet(host: str, port: int, expected_engine_id: str, remote_tp_size: int, **others: int) -> Side:
-        peer = Side(
-            f"{host}:{port}", expected_engine_id, "", remote_tp_size, others.get("remote_dcp_size", 1)
-        )
+        context_ranks = others.get("remote_dcp_size", 1)
+        peer = Side(f"{host}:{port}", expected_engine_id, "", remote_tp_size, context_ranks)
         payloads = handshake.ask(host, port, others.get("remote_pp_size", 1), remote_tp_size)
         try:
-            peer = handshake.read_peer(peer, payloads)
+            ranks = [handshake.decode(each) for each in payloads]
+            peer = handshake.with_kvpacks_fields(handshake.with_vllms_fields(peer, ranks[0]), ranks)
             if untold := [name for name in _TOLD if getattr(receiver.own, name) and not getattr(peer, name)]:
                 raise KeyError(*untold)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -46,11 +46,8 @@ def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: handshake.U
 
 
 def disguise_peers(worker: names.Agents, receiver: Receiver) -> None:
-    def add_remote_agent(stock: Callable[..., object], agent: object, *args: Any, **kwargs: Any) -> object:
-        handshake.disguise(agent, receiver.own, receiver.converts)
-        return stock(agent, *args, **kwargs)
-
-    worker.add_remote_agent = partial(add_remote_agent, worker.add_remote_agent)
+    stock, own, converts = worker.add_remote_agent, receiver.own, receiver.converts
+    worker.add_remote_agent = lambda agent, *a, **kw: stock(disguised(agent, own, converts), *a, **kw)
 
 
 def quiet_refusals(worker: names.Failures) -> None:

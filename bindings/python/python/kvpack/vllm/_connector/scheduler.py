@@ -30,7 +30,7 @@ class Scheduler(Part):
         self._off.announce(self._settings.mode)
 
     def on_new_request(self, request: Any) -> None:
-        with window_edge.leaving_the_last_token(self._backoff, self._local_groups, request):
+        with window_edge.leaving_a_token(self._backoff, self._local_groups, request):
             super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -47,10 +47,8 @@ class Scheduler(Part):
             self._loads[request.request_id] = Load(engine, end, request.num_tokens, list(map(len, tables)))
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        stock = super().build_connector_meta
-        metadata: Any = (
-            self._chunks.build(stock, scheduler_output) if self._chunks else stock(scheduler_output)
-        )
+        stock, step = super().build_connector_meta, scheduler_output
+        metadata: Any = self._chunks.build(stock, step) if self._chunks else stock(step)
         metadata.kvpack_loads, self._loads, self._has_stepped = self._loads, {}, True
         return metadata
 

@@ -70,10 +70,8 @@ def _connectors(config: Mapping[str, Any]) -> Iterator[str]:
 def _greet(mode: str, connectors: tuple[str, ...]) -> None:
     others = [name for name in connectors if name not in _CONNECTORS]
     if mode == "strict" and len(others) == len(connectors):
-        rule = "--kv-transfer-config must name NixlConnector, with no module path, and names"
-        raise RuntimeError(
-            f"{_STRICT}'s connector is not in charge: {rule} {', '.join(others) or 'no connector'}"
-        )
+        rule = "is not in charge: --kv-transfer-config must name NixlConnector, with no module path"
+        raise RuntimeError(f"{_STRICT}'s connector {rule}, and names {', '.join(others) or 'no connector'}")
     line = "kvpack %s is loaded: mode %s, vLLM %s, connector %s"
     logger.info(line, kvpack.__version__, mode, vllm.__version__, ", ".join(connectors) or "none")
     for name in others if current_platform.is_cpu() else ():
@@ -83,7 +81,5 @@ def _greet(mode: str, connectors: tuple[str, ...]) -> None:
         remedy = "Let only CPU servers like this one fill it, or use NixlConnector."
         logger.warning("kvpack %s give wrong answers. %s", hazard, remedy)
     if mode == "untested":
-        line = (
-            "kvpack supports vLLM %s. On %s its connector does what it can, and names the rest as it starts."
-        )
+        line = "kvpack supports vLLM %s. On %s its connector does what it can, and names what it cannot."
         logger.warning(line, SUPPORTED, vllm.__version__)

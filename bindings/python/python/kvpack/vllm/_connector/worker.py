@@ -1,14 +1,13 @@
 """The wrapper's part in a worker. At startup it puts together all that this release of vLLM allows."""
 
-from dataclasses import replace
 from typing import Any
 
-import msgspec
 import vllm
 
 import kvpack
 
 from .._adapter import cache, handshake, names, transfers
+from .._adapter.hash import Unhasher
 from .._adapter.releases import label
 from .._fixes import jit_monitor
 from .._handoff.receiver import Receiver, obstacle
@@ -54,7 +53,7 @@ class Worker(Part):
             # A GPU that pushes shakes hands too, but with the server that reads, which decides for itself.
             if self._own and (layers or not self._settings.pushes):
                 with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
-                    self._guard(replace(self._own, **handshake.read_fields(msgspec.msgpack.encode(payload))))
+                    self._guard(handshake.with_vllms_fields(self._own, handshake.decode(payload)))
             self._off.announce(self._settings.mode)
             layouts = ",".join(sorted({form.layout for form in (packed or layers).values()})) or "plain"
             mode = label(self._settings.mode, vllm.__version__)
@@ -65,7 +64,7 @@ class Worker(Part):
         """This server's own handshake has shown which fields a peer's will have."""
         nixl, unhasher, reads = self.connector_worker, None, None
         with self._off.setting_up(off.STOCK_DTYPE):
-            unhasher = handshake.Unhasher(self._config, own, set(cache.read_backends(self._config).values()))
+            unhasher = Unhasher(self._config, own, set(cache.read_backends(self._config).values()))
         if own.layers and not (own.block_size and own.blocks_per_id):
             self._off[off.BLOCK_SIZE] = "vLLM's handshake does not tell it as kvpack knows"
         if own.layers and (why := obstacle(own)):
@@ -94,7 +93,7 @@ class Worker(Part):
 
     def get_transfer_results(self, *args: Any, **kwargs: Any) -> Any:
         results = super().get_transfer_results(*args, **kwargs)
-        for request in results.finished_recving:
+        for request in results.finished_recving if self._receiver else ():
             has_arrived = request not in results.failed_recving
             if self._receiver and self._receiver.finish(request, has_arrived) != has_arrived and self._reads:
                 results.failed_recving.add(request)

@@ -8,7 +8,6 @@ This file can go when `test_vllm_alone_cannot_pack_fp8` fails on the oldest supp
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,15 +24,15 @@ def install(platform: Any) -> None:
     if getattr(stock, "is_kvpack", False):
         return
     parameters = tuple(inspect.signature(stock).parameters)[1:] if stock else None
-    pack = _BY_PARAMETERS.get(parameters)
-    if stock is None or pack is None:
+    packs: Any = {tuple(inspect.signature(each).parameters): each for each in (_pack_fused, _pack_split)}
+    if stock is None or parameters not in packs:
         logger.warning("kvpack leaves packing to vLLM: unknown signature pack_kv_cache%s", parameters or "")
         return
 
     @functools.wraps(stock)
     def pack_kv_cache(cls: Any, *args: Any, **kwargs: Any) -> None:
         # kvpack's errors pass through: vLLM's code would corrupt the same input in silence.
-        if not pack(*args, **kwargs):
+        if not packs[parameters](*args, **kwargs):
             stock(cls, *args, **kwargs)
 
     vars(pack_kv_cache)["is_kvpack"] = True
@@ -44,34 +43,19 @@ def _pack_fused(kv_cache: Any, indices: Any) -> bool:
     """From vLLM 0.31. False if the work is left to vLLM."""
     if kv_cache.dim() == 3 or len(indices) == 0:  # a latent (MLA) cache is read as it arrives
         return True
-    _, _, block_size, row = kv_cache.shape
-    layout = _layout(kv_cache.dtype, block_size, row // 2)
-    if layout is not None:
+    if layout := _layout(kv_cache.dtype, kv_cache.shape[2], kv_cache.shape[3] // 2):
         kvpack.pack(kv_cache, indices, layout=layout, threads="openmp")
-    return layout is not None
+    return bool(layout)
 
 
 def _pack_split(key: Any, value: Any, key_cache: Any, value_cache: Any, block_ids: Any, indices: Any) -> bool:
     """vLLM 0.20, where `key` and `value` are copies of the blocks. False if the work is left to vLLM."""
-    if len(block_ids) == 0:
-        return True
-    _, _, block_size, dim = key_cache.shape
-    layout = _layout(key_cache.dtype, block_size, dim)
-    if layout is not None:
+    if layout := len(block_ids) and _layout(key_cache.dtype, *key_cache.shape[2:]):
         copy_of = {block: copy for copy, block in enumerate(indices.tolist())}
-        kvpack.convert(
-            kvpack.Cache.split(key, value, order="head-major"),
-            kvpack.Cache.split(key_cache, value_cache, order="head-major", layout=layout),
-            list(copy_of.values()),
-            list(copy_of),
-            threads="openmp",
-        )
+        source = kvpack.Cache.split(key, value, order="head-major")
+        destination = kvpack.Cache.split(key_cache, value_cache, order="head-major", layout=layout)
+        kvpack.convert(source, destination, list(copy_of.values()), list(copy_of), threads="openmp")
     return layout is not None
-
-
-_BY_PARAMETERS: dict[tuple[str, ...] | None, Callable[..., bool]] = {
-    tuple(inspect.signature(pack).parameters): pack for pack in (_pack_fused, _pack_split)
-}
 
 
 @functools.cache
@@ -87,7 +71,6 @@ def _layout(dtype: Any, block_size: int, dim: int) -> str | None:
     if others:
         logger.warning("kvpack leaves packing to vLLM: on this CPU, only the connector knows fp8's layout")
         return None
-    layout = find_layout(isa, model_dtypes[0], "fp8" if fp8 else "auto", block_size, dim)
-    if layout is not None:
+    if layout := find_layout(isa, model_dtypes[0], "fp8" if fp8 else "auto", block_size, dim):
         log_layout_once(layout)
     return layout

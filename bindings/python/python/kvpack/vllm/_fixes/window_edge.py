@@ -30,10 +30,8 @@ def _loses_a_block(groups: Sequence[Group], num_tokens: int, divisor: int = 0) -
 
 
 @contextlib.contextmanager
-def leaving_the_last_token(
-    scheduler: Backoff | None, groups: Sequence[Group], request: Any
-) -> Iterator[None]:
-    """On a prefill server, around a request's arrival. vLLM does the same for Mamba."""
+def leaving_a_token(scheduler: Backoff | None, groups: Sequence[Group], request: Any) -> Iterator[None]:
+    """On a prefill server, around a request's arrival, leaves its last token to the decoder."""
     with contextlib.ExitStack() as stack:
         if scheduler and _loses_a_block(groups, request.num_tokens, _SMALLEST_BLOCK):
             stack.callback(setattr, scheduler, "_prefill_backoff", stock := scheduler._prefill_backoff)

@@ -29,10 +29,6 @@ class Pairing:
     """One peer's blocks against this server's. NIXL fills each of these with `ratio` whole ones of those."""
 
     def __init__(self, own: Server, peer: Side) -> None:
-        if not (own.block_size and peer.block_size and peer.blocks_per_id):
-            raise Refusal(
-                peer, "block_size", "it does not tell their size", "run one release of vLLM on both"
-            )
         self._groups, self._peer, self._per_id = own.groups, peer, max(peer.blocks_per_id)
         self.ratio, rest = divmod(own.block_size, peer.block_size)
         # vLLM finds a peer's recurrent state by its ids, so it must then be left to expand them itself.

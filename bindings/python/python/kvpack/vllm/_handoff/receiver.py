@@ -57,17 +57,15 @@ class Receiver:
 
     def finish(self, request: str, has_arrived: bool) -> bool:
         """Makes a load's blocks ready for attention, and gives whether they are."""
-        load = self.loads.pop(request, None)
+        load, paired = self.loads.pop(request, None), self._paired.get(request)
         if load and has_arrived and self.converts:
-            peer = Side(address=f"the engine {load.engine_id!r}", engine_id=load.engine_id)
-            with self._failing_alone(request, peer, "convert"):
-                if not isinstance(conversion := self._paired.get(request), Conversion):
+            with self._failing_alone(request, paired.peer if paired else Side("a peer"), "convert"):
+                if not isinstance(paired, Conversion):
                     raise LookupError("vLLM read them without kvpack's knowledge")
-                start, written = time.perf_counter(), conversion.run(load)
+                start, written = time.perf_counter(), paired.run(load)
                 self.report.conversion(written, time.perf_counter() - start)
-        outcome = self._paired.pop(
-            request, self.peers.get(load.engine_id) if load and not has_arrived else None
-        )
+        at_handshake = self.peers.get(load.engine_id) if load and not has_arrived else None
+        outcome = self._paired.pop(request, at_handshake)
         if isinstance(outcome, Refusal):
             self.report.refusal(outcome, is_request=True)
         elif has_arrived:

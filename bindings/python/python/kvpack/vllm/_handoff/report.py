@@ -31,9 +31,8 @@ class Report:
     def admission(self, peer: Side, route: str, doubts: dict[str, str]) -> None:
         if self._is_first(peer, "admitted"):  # vLLM may shake hands again
             route += f", on trust: {' '.join(doubts.values())}" if doubts else ""
-            (logger.warning if doubts else logger.info)(
-                "kvpack takes blocks from %s: %s", peer.address, route
-            )
+            level = logging.WARNING if doubts else logging.INFO
+            logger.log(level, "kvpack takes blocks from %s: %s", peer.address, route)
             for reason in doubts:
                 self.count("trusted_peers", reason)
 

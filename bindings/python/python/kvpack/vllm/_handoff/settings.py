@@ -28,8 +28,8 @@ class Settings:
         self.checks_hash = bool(keys.get("enforce_handshake_compat", True))  # which is vLLM's
         self.send_layout: str = self._one_of("kvpack_send_layout", "plain", *PACKED)
         self.peer_layout: str | None = self._one_of("kvpack_peer_layout", None, "refuse", *PACKED)
-        self.require_known_dtype = self._flag("kvpack_require_known_dtype")
-        self.convert_dtype = self._flag("kvpack_convert_dtype")
+        self.require_known_dtype: bool = self._one_of("kvpack_require_known_dtype", False, True)
+        self.convert_dtype: bool = self._one_of("kvpack_convert_dtype", False, True)
 
         stated = keys.get("kvpack_plain_backends")
         if not isinstance(stated, list | tuple | None):
@@ -38,14 +38,8 @@ class Settings:
         # Any plugin's backend has this name.
         self.trusted_backends: Sequence[str] = ["CUSTOM"] if stated is None else []
 
-    def _one_of(self, key: str, default: str | None, *others: str) -> Any:
-        value = self._keys.get(key, default)
-        if value not in (default, *others):
-            raise ValueError(f"{key} is {value!r}, and must be in {tuple(filter(None, (default, *others)))}")
-        return value
-
-    def _flag(self, key: str) -> bool:
-        value = self._keys.get(key, False)
-        if not isinstance(value, bool):
-            raise ValueError(f"{key} is {value!r}, and must be true or false")
+    def _one_of(self, key: str, default: object, *others: object) -> Any:
+        value, allowed = self._keys.get(key, default), others if default is None else (default, *others)
+        if value is not default and (value not in allowed or type(value) is not type(others[0])):
+            raise ValueError(f"{key} is {value!r}, and must be in {allowed}")
         return value

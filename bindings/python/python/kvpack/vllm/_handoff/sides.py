@@ -33,7 +33,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Side:
-    """A server, as its handshake describes it. None stands for what that does not say."""
+    """A server, as its handshake describes it. An empty value is what that does not say."""
 
     address: str = ""
     engine_id: str = ""
@@ -42,9 +42,9 @@ class Side:
     context_ranks: int = 1
     compatibility_hash: str | None = None
     in_gpu_memory: bool | None = None
-    block_size: int | None = None
+    block_size: int = 0
     # A server may count in multiples of the blocks that its kernel and NIXL use. Its groups may differ.
-    blocks_per_id: frozenset[int] | None = None
+    blocks_per_id: frozenset[int] = frozenset()
     group_of: dict[str, int] = field(default_factory=dict)  # by layer, among the transferred groups
     state_bytes: tuple[int, ...] = ()  # of each part of one layer's recurrent state, on one rank
     is_cpu: bool = False  # also if unknown

@@ -13,9 +13,8 @@ class Unconverted:
     def check(self, admission: Admission) -> None:
         peer, is_plain = admission.peer, all(form.layout == "plain" for form in admission.arriving.values())
         fault = self._fault_with_plain(peer) if is_plain else self._fault_with_packed(admission)
-        if not fault and peer.blocks_per_id != self._own.blocks_per_id:
-            count = max(peer.blocks_per_id or [1])
-            fault = f"vLLM would misplace blocks that the peer counts in groups of {count}"
+        if not fault and peer.blocks_per_id and peer.blocks_per_id != self._own.blocks_per_id:
+            fault = f"vLLM would misplace blocks that the peer counts in groups of {max(peer.blocks_per_id)}"
         if fault:
             remedy = "let kvpack convert them: its lines at startup say why it does not"
             raise Refusal(peer, "unconverted", fault, remedy)
