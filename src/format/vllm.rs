@@ -51,6 +51,7 @@ impl Layout {
     ///
     /// vLLM has no such `isa`.
     pub fn of_vllm_isa(isa: &str, cache: DType, shape: Shape) -> Result<Self> {
+        let shape = Shape { value_dim: shape.key_dim, ..shape }; // vLLM has one head size
         if isa == "neon" && choose(matrix_unit(), cache, cache, shape) == Self::Bfmmla {
             return Ok(Self::Bfmmla);
         }

@@ -38,6 +38,11 @@ def milliseconds(seconds):
     return f"{statistics.median(seconds) * 1e3:.2f} ({min(seconds) * 1e3:.2f})"
 
 
+def cpu_name():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(line for line in lines if "model name" in line).partition(": ")[2]
+
+
 def main(fleet):
     # vLLM's own builds bundle it, and its packer's temporary tensors are much slower without.
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
@@ -45,8 +50,7 @@ def main(fleet):
     cores = tuple(sorted(os.sched_getaffinity(0))[:16])
     specs = [gpu_prefill("fp16"), decoder("fp16", "off", cores=cores), decoder("fp16", cores=cores)]
     source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs))
-    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
-    print(f"{cpu.partition(': ')[2]}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
+    print(f"{cpu_name()}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
     print("| tokens | stock vLLM | kvpack | ratio | NIXL's own calls, stock | with kvpack |")
     for length in LENGTHS:
         records = measure(source, decoders, prompt(length))
@@ -56,9 +60,13 @@ def main(fleet):
         print("|", " | ".join([str(length), milliseconds(stock), milliseconds(ours), ratio, *nixl]), "|")
 
 
-if __name__ == "__main__":
+def run(main):
     with (
         tempfile.TemporaryDirectory() as logs,
         Fleet(lambda name: Path(tempfile.mkdtemp(name, dir=logs))) as fleet,
     ):
         main(fleet)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -34,6 +34,8 @@ class Spec:
     max_tokens: int = 2048
     caches_prefixes: bool = True
     settings: tuple[str, ...] = ()  # those of kvpack's that are true
+    lease: int = 30  # kv_lease_duration
+    cache_mib: int = 256
 
     def __str__(self):
         emulated = f"-emulated-{self.emulate}" if self.emulate else ""
@@ -45,7 +47,7 @@ class Spec:
             "kv_connector": "NixlConnector",
             "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[self.role],
             "kv_buffer_device": "cpu",
-            "kv_connector_extra_config": {"enforce_handshake_compat": False}
+            "kv_connector_extra_config": {"enforce_handshake_compat": False, "kv_lease_duration": self.lease}
             | dict.fromkeys(self.settings, True),
         }
         if self.sends not in ("", "plain"):
@@ -61,7 +63,7 @@ class Spec:
 
     def limits(self):
         return [
-            f"--kv-cache-memory-bytes={256 << 20}",
+            f"--kv-cache-memory-bytes={self.cache_mib << 20}",
             *([f"--max-num-batched-tokens={self.chunk}", "--max-num-seqs=4"] if self.chunk else []),
             f"--max-model-len={self.max_tokens}",
             *([] if self.caches_prefixes else ["--no-enable-prefix-caching"]),

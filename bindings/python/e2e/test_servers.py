@@ -22,7 +22,7 @@ from oracle import (
 GPU, CPU = gpu_prefill("bf16"), cpu_prefill("bf16")
 STOCK, KVPACK = decoder("bf16", "off"), decoder("bf16")
 TWO_CORES = tuple(sorted(os.sched_getaffinity(0))[:2])
-LARGE_BLOCKS = decoder("bf16", block_size=128, cores=TWO_CORES)
+LARGE_BLOCKS, BOUND = decoder("bf16", block_size=128), decoder("bf16", cores=TWO_CORES)
 OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 OTHER_CPU = Spec("prefill", "bf16", kvpack="on", emulate=OTHER_LAYOUT, block_size=32)
 LAYERS = 30
@@ -111,8 +111,9 @@ def test_short_transfer_is_refused(fleet, oracle):
     expected = oracle("bf16").answer
     gpu, server = fleet(GPU, KVPACK)
     for _ in range(3):
-        reply = decode(server, PROMPT, prefill(gpu, PROMPT[:70]))
-        assert_refused(reply, server, "it holds at most 70 of 97 tokens")
+        ticket = prefill(gpu, PROMPT[:60])
+        del ticket["remote_num_tokens"]  # with which the decoder would know to compute the prompt
+        assert_refused(decode(server, PROMPT, ticket), server, "it holds at most 64 of 97 tokens")
     assert ask(gpu, server, PROMPT) == expected
     assert server.log.count("it holds at most") == 1
     assert server.metric("kvpack_refused_requests_total", reason="length") == 3
@@ -136,6 +137,8 @@ def test_host_buffer(fleet, oracle, sends):
     check_prefix_cache_hit(source, server, expected.sharing_a_prefix)
     assert len(re.findall(f"kvpack \\S+ fills the host buffer: layout {sends}, staged", source.log)) == 1
     assert f"{sends} of 64 tokens to" in server.log
+    if sends == "plain":  # which compiles with torch, beside the stand-in's patches
+        assert answer_of(decode(source, PROMPT, None)).text == expected.answer.text
     if sends == "plain":
         assert ask(source, stock, PROMPT) == expected.answer
     else:
@@ -164,7 +167,8 @@ def test_larger_peer_blocks_are_refused(fleet):
 
 @pytest.mark.skipif(len(TWO_CORES) < 2, reason="needs two cores")
 def test_work_lands_on_two_cores(fleet):
-    gpu, server = fleet(GPU, LARGE_BLOCKS)
+    fleet.stop(LARGE_BLOCKS, OTHER_CPU)
+    gpu, server = fleet(GPU, BOUND)
     long = prompt(512)
     with server.witnessed("calls") as calls:
         for _ in range(8):
@@ -174,7 +178,7 @@ def test_work_lands_on_two_cores(fleet):
 
     assert [call["caller_cores"] for call in calls] == [[TWO_CORES[0]]] * 8
     assert others > caller / 10  # a thread that is only woken takes far less
-    fleet.stop(LARGE_BLOCKS, OTHER_CPU)
+    fleet.stop(BOUND)
 
 
 def test_hook_alone(fleet, oracle):

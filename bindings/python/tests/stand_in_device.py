@@ -5,6 +5,7 @@ the device reads must stay as it is until then.
 """
 
 import contextlib
+import functools
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -95,11 +96,13 @@ def installed():
         ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in _pinned]
         return all(any(start <= first and last <= end for start, end in ranges) for first, last in spans)
 
+    @functools.wraps(module_of)  # torch.compile looks for the function that it wraps
+    def device_module(at=None):
+        return module if str(at) == str(DEVICE) else module_of(at)
+
     with (
         mock.patch("torch.empty", pinnable),
         mock.patch("kvpack._device.mapping.covers", covers),
-        mock.patch(
-            "torch.get_device_module", lambda at=None: module if str(at) == str(DEVICE) else module_of(at)
-        ),
+        mock.patch("torch.get_device_module", device_module),
     ):
         yield

@@ -37,8 +37,8 @@ def server(mode="on", layout="vec"):
 
 
 def admit(receiver, peer):
-    with receiver.admitting(peer):
-        return receiver.peers.get(peer.engine_id)
+    receiver.admit(peer.engine_id, lambda: peer, shake_hands=lambda: None)
+    return receiver.peers.get(peer.engine_id)
 
 
 def test_it_imports_no_vllm():

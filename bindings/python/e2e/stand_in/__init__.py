@@ -48,11 +48,9 @@ def register():
 
 def share_the_machine(platform):
     """vLLM and NIXL each expect a machine of their own."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+    import sleepy_nixl
 
-    # NIXL's progress thread spins even when idle. The engine polls often enough without it.
-    config = base_worker.nixl_agent_config
-    base_worker.nixl_agent_config = lambda **_: config(enable_prog_thread=False, capture_telemetry=True)
+    sleepy_nixl.install()
 
     # The connector pins every server's main thread to the machine's last core, which on two cores is also
     # the only other OpenMP thread's. A bound server is still pinned, to its first core.

@@ -100,4 +100,5 @@ def install(layout):
     ops.cpu_attn_get_scheduler_metadata = lambda **arguments: native_schedule(
         **arguments | {"kv_cache_dtype": "auto"}
     )
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)
     cpu_attn._get_attn_isa = lambda dtype, block_size, dim, *_: native_isa(dtype, block_size, dim)

@@ -1,4 +1,4 @@
-"""Records a request's calls to kvpack with their CPU time on each core, or how long it blocks a worker."""
+"""Records a request's calls to kvpack with their CPU time on each core, or how long the connector takes."""
 
 import collections
 import contextlib
@@ -51,6 +51,34 @@ def watch(name):
     setattr(kvpack, name, watched)
 
 
+def time_the_scheduler(connector):
+    """The three stretches of a hand-off in which a ticket is issued or checked, with any steps between."""
+    starts = {}
+
+    def stretch(name, method, begins=lambda *_: True, ends=lambda *_: True):
+        stock = getattr(connector, method)
+
+        def replacement(*args):
+            if begins(*args):
+                starts.setdefault(name, time.perf_counter())
+            result = stock(*args)
+            if ends(*args) and name in starts:
+                seconds = time.perf_counter() - starts.pop(name)
+                if switched_on("checked"):
+                    record("checked", {name: seconds})
+            return result
+
+        setattr(connector, method, replacement)
+
+    def is_reported(output):
+        return output.finished_recving
+
+    stretch("issue", "request_finished_all_groups")
+    stretch("before", "on_new_request", ends=lambda *_: False)
+    stretch("before", "update_state_after_alloc", begins=lambda *_: False)
+    stretch("after", "update_connector_output", begins=is_reported, ends=is_reported)
+
+
 def time_the_worker():
     """The time in the connector's two calls of each step, and the part of it in which NIXL moves bytes."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -78,9 +106,12 @@ def time_the_worker():
     def create_connector(*args, **kwargs):
         """The instance's methods, so that kvpack's overrides are timed too."""
         connector = create(*args, **kwargs)
-        workers.extend(filter(None, [connector.connector_worker]))
-        timed(connector, "start_load_kv", "connector")
-        timed(connector, "get_transfer_results", "connector")
+        if connector.connector_scheduler:
+            time_the_scheduler(connector)
+        else:
+            workers.append(connector.connector_worker)
+            timed(connector, "start_load_kv", "connector")
+            timed(connector, "get_transfer_results", "connector")
         return connector
 
     create, KVConnectorFactory.create_connector = KVConnectorFactory.create_connector, create_connector

@@ -9,6 +9,7 @@ import uuid
 from unittest import mock
 
 import msgspec
+import sleepy_nixl
 import stand_in_host_buffer
 from caches import BLOCKS, HEADS, Caches, Full
 from vllm import SamplingParams
@@ -27,6 +28,7 @@ from kvpack.vllm import register
 
 LOOPBACK = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 kv_cache_utils.init_none_hash(sha256)
+sleepy_nixl.install()
 
 
 def write_model(directory, heads=HEADS):
@@ -74,6 +76,7 @@ class Node:
         host_buffer=False,
         chunk=None,
         unsaid=None,
+        kv_cache_dtype="auto",
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -88,19 +91,19 @@ class Node:
             ),
         )
         config.cache_config.enable_prefix_caching = prefix_caching
+        config.cache_config.cache_dtype = kv_cache_dtype
         config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
         heads = model_config.get_total_num_kv_heads()
         self.layers = Caches(config, backend, kernel_block_size, dims, groups or [Full()], heads)
         self.caches, self.block_size = self.layers.tensors, block_size
-        self.loaded_blocks, self.stats = [], []
+        self.loaded_blocks, self.stats, self.tickets = [], [], {}
         if shared_layer:
             self.caches["layers.9.attn"] = self.caches["layers.0.attn"]
 
         reservation = reserve_port()
         port = str(reservation.getsockname()[1])
         environment = LOOPBACK | {"KVPACK_VLLM": kvpack, "VLLM_NIXL_SIDE_CHANNEL_PORT": port}
-        agent_config = base_worker.nixl_agent_config(enable_prog_thread=False, capture_telemetry=True)
         with (
             mock.patch.dict(os.environ, environment),
             mock.patch.dict(KVConnectorFactory._registry),
@@ -108,7 +111,6 @@ class Node:
             mock.patch("os.sched_setaffinity"),
             mock.patch.multiple(
                 base_worker,
-                nixl_agent_config=lambda **_: agent_config,  # the default spins
                 get_tensor_model_parallel_rank=lambda: 0,
                 get_tensor_model_parallel_world_size=lambda: 1,
             ),
@@ -136,18 +138,20 @@ class Node:
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): payload})
         reservation.close()
 
-    def submit(self, num_tokens, transfer):
-        """Prompts differ only in length, so that a longer one hits a shorter one's blocks."""
-        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": transfer})
+    def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, **options):
+        """By default prompts differ only in length, so that a longer one hits a shorter one's blocks."""
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
         hasher = kv_cache_utils.get_request_block_hasher(self.block_size, sha256)
-        request = Request(uuid.uuid4().hex, list(range(num_tokens)), sampling, None, block_hasher=hasher)
+        tokens = list(range(first_token, first_token + num_tokens))
+        request = Request(uuid.uuid4().hex, tokens, sampling, None, block_hasher=hasher, **options)
         self.scheduler.add_request(request)
         return request
 
     def step(self, model=lambda request, tables: None):
         """One engine step, with `model` called for each request that runs. Gives the requests' outputs."""
         scheduled = self.scheduler.schedule()
-        running = list(scheduled.num_scheduled_tokens)
+        self.scheduled_tokens = scheduled.num_scheduled_tokens
+        running = list(self.scheduled_tokens)
         for request in running:
             model(request, self.scheduler.kv_cache_manager.get_block_ids(request))
         loads = scheduled.kv_connector_metadata.reqs_to_recv.values()
@@ -156,12 +160,11 @@ class Node:
         self.worker.start_load_kv(None)
         self.worker.wait_for_save()
         results = self.worker.get_transfer_results(scheduled.finished_req_ids)
-        if stats := self.worker.get_kv_connector_stats():
-            self.stats.append(stats)
         transfers = KVConnectorOutput(
             finished_sending=results.finished_sending,
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
+            kv_connector_stats=self.worker.get_kv_connector_stats(),
             invalid_block_ids=self.worker.get_block_ids_with_load_errors(),
         )
         indices = {request: index for index, request in enumerate(running)}
@@ -173,8 +176,15 @@ class Node:
             kv_connector_output=transfers,
             **{"req_id_to_index": indices} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {},
         )
-        outputs = self.scheduler.update_from_output(scheduled, output)
+        with mock.patch.object(self.scheduler, "make_stats", self._keep_stats):
+            outputs = self.scheduler.update_from_output(scheduled, output)
         return outputs[0].outputs if outputs else []
+
+    def _keep_stats(self, _, connector_stats, *args, **kwargs):
+        self.stats += filter(None, [connector_stats])
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def prefill(self, num_tokens, write):
         """Has `write(cache, blocks, tokens so far)` fill each layer at each step, and gives the ticket."""

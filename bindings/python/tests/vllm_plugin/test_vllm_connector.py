@@ -1,9 +1,13 @@
 """The connector, between real schedulers and NIXL workers. The expected bytes come from vLLM's op."""
 
+from unittest import mock
+
 import pytest
 import torch
 from caches import COMPUTES_THE_REST, Window
 from hand_offs import GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, prefill, without_count
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 
 import kvpack
 
@@ -114,15 +118,30 @@ def test_the_decoders_prompt_may_have_one_more_token(node):
     assert is_right(node().decode(98, prefill(source, 97, "plain"), source))
 
 
-@pytest.mark.parametrize(("prefilled", "asked"), [(70, 97), (64, 65), (97, 200)])
-def test_a_transfer_that_is_too_short_fails_alone(node, log, prefilled, asked):
+@pytest.mark.parametrize(("prefilled", "asked"), [(70, 97), (97, 200)])
+def test_what_a_short_transfer_lacks_is_computed(node, prefilled, asked):
     source, decoder = node(**GPU), node()
     layers = decoder.decode(asked, prefill(source, prefilled, "plain"), source)
     if COMPUTES_THE_REST:
-        assert is_right([layer[: -(-prefilled // 64)] for layer in layers], prefilled)
+        assert is_right([layer[:2] for layer in layers], prefilled)
     else:
-        assert layers is None
-        assert f"holds at most {prefilled} of {asked} tokens" in log.text
+        assert layers
+        assert decoder.loaded_blocks == []
+
+
+@pytest.mark.parametrize(("prefilled", "asked"), [(64, 65), (97, 200)])
+def test_a_short_transfer_that_hides_its_length_fails_alone(node, log, prefilled, asked):
+    source, decoder = node(**GPU), node()
+    assert decoder.decode(asked, without_count(prefill(source, prefilled, "plain")), source) is None
+    assert f"holds at most {-(-prefilled // 64) * 64} of {asked} tokens" in log.text
+    assert is_right(hand_off(source, decoder, "plain"))
+
+
+def test_the_older_way_to_ask_for_finished_loads_converts_them_too(node):
+    source, decoder = node(**GPU), node()
+    worker = decoder.worker
+    decoder.worker = mock.Mock(wraps=worker, connector_worker=worker.connector_worker)
+    decoder.worker.get_transfer_results = lambda ids: KVConnectorTransferResults(*worker.get_finished(ids))
     assert is_right(hand_off(source, decoder, "plain"))
 
 
@@ -198,11 +217,22 @@ def test_an_unknown_dtype_is_a_warning_by_default(node, monkeypatch, log):
 
 
 @pytest.mark.skipif(COMPUTES_THE_REST, reason="this vLLM computes what a ticket lacks")
-def test_a_missing_token_that_would_not_be_recomputed_is_refused(node, monkeypatch, log):
+def test_a_transfer_that_lacks_a_token_which_would_not_be_recomputed_is_not_used(node, monkeypatch):
     source, decoder = node(**GPU), node()
     monkeypatch.setattr(decoder.scheduler.connector.connector_scheduler, "_prefill_backoff", lambda: 2)
-    assert decoder.decode(100, prefill(source, 97, "plain"), source) is None
-    assert "holds at most 97 of 98 tokens" in log.text
+    assert decoder.decode(100, prefill(source, 97, "plain"), source)
+    assert decoder.loaded_blocks == []
+
+
+def test_a_draft_models_dtype_in_the_hash_does_not_hide_the_peers(node, monkeypatch, log):
+    """With EAGLE or MTP, vLLM hashes `--kv-cache-dtype` a second time."""
+    monkeypatch.setattr(
+        metadata,
+        "_get_speculative_compatibility_factors",
+        lambda config: {"kv_cache_dtype": config.cache_config.cache_dtype},
+    )
+    assert hand_off(node(**GPU, dtype="float16", kv_cache_dtype="float16"), node(), "plain") is None
+    assert "they hold float16" in log.text
 
 
 def test_a_pushing_connector_refuses_plain_blocks(node):

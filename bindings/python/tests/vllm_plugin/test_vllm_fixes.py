@@ -31,7 +31,7 @@ def _device():
 @pytest.mark.parametrize("path", sorted(Path(*_fixes.__path__).glob("[a-z]*.py")), ids=lambda path: path.stem)
 def test_a_fix_names_its_bug_its_releases_and_its_test(path):
     header = re.search(r"The bug: .*Releases: .*This file can go when `(\w+)`", path.read_text(), re.DOTALL)
-    assert header[1] in globals()
+    assert any(f"def {header[1]}(" in each.read_text() for each in Path(__file__).parent.glob("test_*.py"))
 
 
 def test_vllm_alone_loses_the_rest_of_a_block(node):
@@ -109,9 +109,15 @@ def monitored(monkeypatch):
 
 @pytest.mark.skipif(RELEASE < (0, 34), reason="this vLLM makes its connector before it warms up")
 def test_vllm_alone_takes_startup_for_inference(node, monitored, monkeypatch, log):
-    # A CUDA worker cannot run here, so its source is read. The engine extends a cache after the warm-up.
-    source = (Path(vllm.__file__).parent / "v1/worker/gpu_worker.py").read_text()
-    assert "ensure_kv_transfer_initialized(" in source.split("def extend_kv_cache(")[1].split("    def ")[0]
+    # A CUDA worker cannot run here, so the order of its steps is read from vLLM's source.
+    def body(path, function):
+        source = (Path(vllm.__file__).parent / "v1" / path).read_text()
+        return re.findall(rf"def _?{function}\(.*?(?=\n(?:    )?def |\Z)", source, re.DOTALL)[-1]
+
+    startup = body("engine/core.py", "initialize_kv_caches")
+    assert startup.index("compile_or_warm_up_model(") < startup.index("extend_kv_cache(")
+    assert "activate_jit_monitor()" in body("worker/gpu_worker.py", "compile_or_warm_up_model")
+    assert "ensure_kv_transfer_initialized(" in body("worker/extensible_kv_cache.py", "extend_kv_cache")
     monkeypatch.setattr("kvpack.vllm._fixes.jit_monitor.unwatched", contextlib.nullcontext)
     node(**BUFFERED)
     assert "JIT compilation during inference" in log.text

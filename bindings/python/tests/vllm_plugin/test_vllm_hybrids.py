@@ -80,18 +80,15 @@ def test_a_window_of_more_tokens_is_refused_when_a_router_drops_their_count(node
     assert "its window cannot be placed" in log.text
 
 
-@pytest.mark.parametrize(
-    ("prefilled", "reason"),
-    [(300, "it holds at most 300 of 400"), (600, "it has freed blocks that 400 tokens")],
-)
-def test_a_window_of_other_tokens_is_refused(node, log, prefilled, reason):
-    source = node(**GPU, groups=[Window()])
-    layers = node(groups=[Window()]).decode(400, prefill(source, prefilled, "plain"), source)
+@pytest.mark.parametrize("prefilled", [300, 600])
+def test_a_window_of_other_tokens_is_not_loaded(node, prefilled):
+    source, decoder = node(**GPU, groups=[Window()]), node(groups=[Window()])
+    layers = decoder.decode(400, prefill(source, prefilled, "plain"), source)
     if COMPUTES_THE_REST and prefilled < 400:
         assert window_is_right([layer[:5] for layer in layers], prefilled, prefilled - 149)
     else:
-        assert layers is None
-        assert reason in log.text
+        assert layers
+        assert decoder.loaded_blocks == []
 
 
 def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
@@ -183,14 +180,11 @@ def test_the_version_of_a_cpu_build_shows_that_a_stock_peer_is_a_cpu(node, monke
     assert hand_off(gpu, decoder, "plain") is None
 
 
-def test_a_state_of_more_tokens_is_refused(node, log):
+def test_a_state_of_other_tokens_is_not_loaded(node):
     source, decoder = node(**MAMBA), node(**MAMBA)
-    layers = decoder.decode(90, prefill(source, 97, "native"), source)
-    if COMPUTES_THE_REST:
-        assert decoder.loaded_blocks == [0]
-    else:
-        assert layers is None
-        assert "its recurrent state is of 96 tokens, not 89" in log.text
+    for num_tokens in (90, 96):
+        assert decoder.decode(num_tokens, prefill(source, 97, "native"), source)
+    assert not any(decoder.loaded_blocks)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import vllm
 from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill, without_count
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.engine.arg_utils import EngineArgs
 
 import kvpack
@@ -202,4 +202,4 @@ def test_the_dtype_of_a_stock_peer_is_found_without_touching_vllms_version(node,
 def test_no_two_parts_of_the_wrapper_override_one_method():
     methods = [name for part in (Metrics, Scheduler, Worker) for name in vars(part) if name[0] != "_"]
     assert len(methods) == len(set(methods))
-    assert [name for name in methods if not hasattr(KVConnectorBase_V1, name)] == []
+    assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == []

@@ -1,6 +1,7 @@
 """A release that nobody has seen: each name and each field of the handshake is taken away in turn."""
 
 import contextlib
+import pkgutil
 
 import pytest
 import stand_in_device
@@ -8,6 +9,7 @@ import torch
 from caches import Full, State, Window
 from declared import DECLARED, exists
 from hand_offs import BUFFERED, GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, metrics, window_is_right
+from prompts import PENGUIN, TOMATO, answers, send, ticket_for
 from renaming import fields_of, hide_attribute, hide_field
 
 from kvpack.vllm._adapter import names
@@ -15,6 +17,7 @@ from kvpack.vllm._connector import protections
 from kvpack.vllm._connector.protections import (
     ANNOUNCEMENT,
     BLOCK_SIZE,
+    CONFIRMING,
     CONVERSION,
     HOST_BUFFER,
     HYBRIDS,
@@ -23,8 +26,11 @@ from kvpack.vllm._connector.protections import (
     PEERS,
     QUIET_REFUSALS,
     STOCK_DTYPE,
+    TICKETS,
     WINDOW_EDGE,
 )
+from kvpack.vllm._connector.scheduler import Scheduler
+from kvpack.vllm._connector.worker import Worker
 
 NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 AGENT, PAYLOAD = f"{NIXL}.metadata:NixlAgentMetadata", f"{NIXL}.metadata:NixlHandshakePayload"
@@ -32,13 +38,15 @@ AGENT, PAYLOAD = f"{NIXL}.metadata:NixlAgentMetadata", f"{NIXL}.metadata:NixlHan
 # What is off without each. Anything else must leave all on.
 WITHOUT_NAMES = {
     names.Factory: {PEERS},
-    names.SideChannel: {PEERS, CONVERSION},
+    names.SideChannel: {PEERS, CONVERSION, TICKETS},
     names.Hash: {STOCK_DTYPE},
     names.Handshakes: {PEERS, CONVERSION},
     names.Agents: {CONVERSION, PACKED_PEERS},
     names.Failures: {QUIET_REFUSALS},
     names.Remote: {CONVERSION},
     names.Transfer: {CONVERSION, LOST_CHUNKS},
+    names.Counts: {CONVERSION},
+    names.Listener: {CONFIRMING},
     names.Reads: {CONVERSION},
     names.HostBuffer: {HOST_BUFFER},
     names.Saves: {LOST_CHUNKS},
@@ -47,8 +55,7 @@ WITHOUT_NAMES = {
 }
 WITHOUT_PUBLIC = {
     (f"{NIXL}:NixlConnector", "connector_worker"): {PEERS, CONVERSION, HOST_BUFFER},
-    (f"{NIXL}:NixlConnector", "connector_scheduler"): {LOST_CHUNKS, WINDOW_EDGE},
-    (f"{NIXL}.stats:NixlKVConnectorStats", "record_failed_transfer"): {CONVERSION},
+    (f"{NIXL}:NixlConnector", "connector_scheduler"): {CONFIRMING, LOST_CHUNKS, WINDOW_EDGE},
     ("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups"): {
         HYBRIDS,
         CONVERSION,
@@ -81,7 +88,11 @@ def test_the_list_of_names_tells_a_missing_one():
 
 def named_at_startup(log):
     line = " ".join(message for message in log.messages if message.startswith("kvpack runs without"))
-    return {text for name, text in vars(protections).items() if name.isupper() and f" {text} (" in line}
+    return {
+        text
+        for name, text in vars(protections).items()
+        if name.isupper() and isinstance(text, str) and f" {text} (" in line
+    }
 
 
 def check_hand_offs(node, log, expected):
@@ -94,7 +105,7 @@ def check_hand_offs(node, log, expected):
     def check(source, layout, num_tokens, *excuses, own=decoder, must_refuse=False):
         layers = hand_off(source, own, layout, num_tokens)
         if not off & {PEERS, *excuses}:
-            assert layers or must_refuse or off
+            assert layers or must_refuse or CONVERSION in off
             tail = torch.nan if CONVERSION in off else 0
             assert layers is None or (not must_refuse and is_right(layers, num_tokens, tail))
         own.scheduler.reset_prefix_cache()
@@ -115,6 +126,10 @@ def check_hand_offs(node, log, expected):
     if not off & {PEERS, HYBRIDS}:
         state, wide = ({"groups": [Full(), State(width=n)], "prefix_caching": False} for n in (3, 5))
         assert hand_off(node(**STOCK_CPU, **wide), node(**state), "native") is None
+    if not off & {PEERS, TICKETS, CONFIRMING}:
+        source, reader = node(dims=(64,)), node(dims=(64,))
+        request = send(reader, TOMATO, 100, ticket_for(source, PENGUIN, 100))
+        assert answers([source, reader], request) == [{TOMATO}]
     if off != {PEERS}:  # where kvpack has no connector at all
         assert sum(count for name, count in metrics(decoder).items() if name.startswith("kvpack_info")) == 1
 
@@ -157,6 +172,42 @@ def test_a_peer_that_alone_lacks_a_field(node, monkeypatch, name):
         source = node(block_size=32, unsaid=name)
     layers = hand_off(source, node(), OTHER_LAYOUT)
     assert layers is None or is_right(layers)
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("register_kv_caches", set(protections.IN_WORKER)),
+        ("get_handshake_metadata", set(protections.IN_WORKER)),
+        ("bind_kv_cache_manager", set(protections.IN_SCHEDULER)),
+        ("get_transfer_results", {CONVERSION, CONFIRMING, TICKETS}),
+        ("update_connector_output", {CONFIRMING, TICKETS}),
+        ("on_new_request", {TICKETS, WINDOW_EDGE}),
+    ],
+)
+def test_a_release_without_a_public_method_says_so(node, log, monkeypatch, method, expected):
+    for base in pkgutil.resolve_name(f"{NIXL}:NixlConnector").mro():
+        if method in vars(base):
+            monkeypatch.delattr(base, method)
+    with contextlib.suppress(AttributeError):  # the tests' own engine still calls it
+        node()
+    assert named_at_startup(log) == expected
+
+
+def test_a_scheduler_that_is_never_given_its_manager_still_steps(node, monkeypatch):
+    monkeypatch.setattr(Scheduler, "bind_kv_cache_manager", lambda *_: None)
+    assert is_right(hand_off(node(**GPU), node(), "plain"))
+
+
+def test_a_cache_of_another_shape_is_named(node, log, monkeypatch):
+    register = Worker.register_kv_caches
+    monkeypatch.setattr(
+        Worker,
+        "register_kv_caches",
+        lambda self, caches: register(self, {name: cache[:, None] for name, cache in caches.items()}),
+    )
+    node(dims=(64,))
+    assert named_at_startup(log) == set(protections.IN_WORKER)
 
 
 def test_strict_does_not_start_without_a_protection(node, monkeypatch):

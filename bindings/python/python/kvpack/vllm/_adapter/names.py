@@ -74,13 +74,17 @@ class Transfer(Names, at=f"{_NIXL}.metadata:ReqMeta"):
     remote: Remote
 
 
+class Counts(Names, at=f"{_NIXL}.stats:NixlKVConnectorStats"):
+    record_failed_transfer: Callable[[], None]
+
+
 class Reads(Names, at=_WORKER):
     _read_blocks_for_req: Callable[[str, Transfer], None]
     _background_nixl_handshake: Callable[[str, str, Transfer], None]
     _cleanup_remote_engine: Callable[..., None]
     post_process_device_kv_on_receive: Callable[..., None]
     _failed_recv_reqs: Queue[str]
-    xfer_stats: Any
+    xfer_stats: Counts
 
 
 class HostBuffer(Names, at=_WORKER):
@@ -101,3 +105,7 @@ class StepSaves(Names, at=f"{_NIXL}.metadata:NixlConnectorMetadata"):
 
 class Backoff(Names, at=_SCHEDULER):
     _prefill_backoff: Callable[[], int]  # how many of a prompt's last tokens are left to the decoder
+
+
+class Listener(Names, at=_SCHEDULER):
+    _nixl_handshake_listener: Callable[..., None]

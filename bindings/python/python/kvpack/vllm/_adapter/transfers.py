@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-from .._handoff.conversion import Conversion
 from .._handoff.receiver import Receiver
 from .._handoff.sides import Refusal, Side
 from . import handshake, names
@@ -34,13 +33,10 @@ def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: Unhasher | 
         return unhasher.complete(peer) if unhasher and not peer.dtypes else peer
 
     def shake_hands(*args: Any, **kwargs: Any) -> object:
-        try:
-            with receiver.admitting(meet(**signature.bind(*args, **kwargs).arguments)):
-                return stock(*args, **kwargs)
-        except Refusal as refusal:
-            receiver.peers[refusal.peer.engine_id] = refusal
-            receiver.report.refusal(refusal, is_request=False)
-            raise
+        call = signature.bind(*args, **kwargs).arguments
+        return receiver.admit(
+            call["expected_engine_id"], lambda: meet(**call), lambda: stock(*args, **kwargs)
+        )
 
     worker._nixl_handshake = shake_hands
 
@@ -56,11 +52,11 @@ def quiet_refusals(worker: names.Failures) -> None:
     worker._log_failure = lambda *a, **kw: None if isinstance(kw.get("error"), Refusal) else stock(*a, **kw)
 
 
-def check_reads(stock_connector: Any, nixl: object) -> names.Reads:
+def check_reads(nixl: object) -> names.Reads:
     """Changes nothing, and shows that vLLM has all that conversion needs."""
     names.Agents.of(nixl), names.Transfer.of(), names.Remote.of()
     worker = names.Reads.of(nixl)
-    _ = stock_connector.get_transfer_results, worker.xfer_stats.record_failed_transfer
+    names.Counts.of(worker.xfer_stats)
     return worker
 
 
@@ -73,7 +69,7 @@ def intercept_reads(worker: names.Reads, receiver: Receiver) -> None:
         if not any(transfer.local_block_ids):  # it only tells the peer to free its blocks
             receiver.loads.pop(request, None)
             return read_blocks(request, transfer)
-        if not isinstance(conversion := receiver.peers.get(remote.engine_id), Conversion):
+        if not (conversion := receiver.peers.get(remote.engine_id)):
             return worker._background_nixl_handshake(request, remote.engine_id, transfer)
         if load and not load.blocks:
             load.blocks = [list(ids) for ids in transfer.local_block_ids]

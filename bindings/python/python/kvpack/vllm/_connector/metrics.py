@@ -4,6 +4,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from .._handoff.report import TICKET_FAULTS
 from .part import Part
 
 _EVENTS = "kvpack_events"
@@ -64,6 +65,7 @@ class _Prometheus:
         add("conversion_seconds", Histogram, "Time that a rank took to convert a request.", buckets=_SECONDS)
         add("refused_requests", Counter, "Requests that kvpack failed.", "reason")
         add("trusted_peers", Counter, "Peers admitted with something unconfirmed.", "reason")
+        add("unused_tickets", Counter, "Requests that could not use their ticket.", "reason")
         labels = "version", "backend", "layout", "mode"
         add("info", Gauge, "1 where kvpack's connector runs.", *labels, multiprocess_mode="mostrecent")
 
@@ -71,6 +73,7 @@ class _Prometheus:
         zeros: list[Any] = [("converted_requests", 0), ("converted_bytes", 0)]
         zeros += [("refused_requests", 0, reason) for reason in _REASONS]
         zeros += [("trusted_peers", 0, reason) for reason in _DOUBTS]
+        zeros += [("unused_tickets", 0, reason) for reason in TICKET_FAULTS]
         for engine in labels_by_engine:
             self._record(zeros, engine)
 

@@ -6,7 +6,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from .._handoff.report import Report
 from .._handoff.settings import Settings
-from .protections import Protections
+from .protections import IN_SCHEDULER, IN_WORKER, Protections
 
 
 class Part(KVConnectorBase_V1):  # type: ignore[misc]
@@ -16,3 +16,16 @@ class Part(KVConnectorBase_V1):  # type: ignore[misc]
         self._config, self._cache_config, self._off = vllm_config, kv_cache_config, Protections()
         self._report = Report(is_first_rank=parallel.rank % parallel.tensor_parallel_size == 0)
         super().__init__(vllm_config, role, kv_cache_config)
+        # If vLLM lacks the methods in which a role is set up, this is the last chance to say so.
+        if role.name == "WORKER":
+            with self._off.setting_up(*IN_WORKER):
+                self._require("register_kv_caches", "get_handshake_metadata")
+        else:
+            with self._off.setting_up(*IN_SCHEDULER):
+                self._require("bind_kv_cache_manager")
+        self._off.announce(self._settings.mode)
+
+    def _require(self, *methods: str) -> None:
+        """An override of a method that vLLM no longer has would never be called."""
+        for method in methods:
+            getattr(super(), method)

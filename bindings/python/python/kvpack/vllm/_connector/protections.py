@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from .._handoff.report import logger
+from .._handoff.settings import BadSetting
 
 ANNOUNCEMENT = "its fields in the handshake"
 BLOCK_SIZE = "the check of a peer's block size"
+CONFIRMING = "confirming its tickets to decoders"
 CONVERSION = "conversion, zeroed tails and the check of a transfer's length"
 HOST_BUFFER = "its copy to the host buffer"
 HYBRIDS = "the checks of hybrid caches and recurrent state"
@@ -16,7 +18,10 @@ PACKED_PEERS = "taking blocks that a GPU has packed"
 PEERS = "all checks of a peer"
 QUIET_REFUSALS = "refusals that have no traceback"
 STOCK_DTYPE = "the check of the dtype of a peer that has no kvpack"
+TICKETS = "the check that a ticket's blocks are the request's own"
 WINDOW_EDGE = "the fix for the start of a sliding window"
+IN_SCHEDULER = (CONFIRMING, LOST_CHUNKS, TICKETS, WINDOW_EDGE)
+IN_WORKER = (ANNOUNCEMENT, CONVERSION, HOST_BUFFER, PEERS)
 
 
 class Protections(dict[str, str]):
@@ -27,7 +32,9 @@ class Protections(dict[str, str]):
         """At startup only. If vLLM is not as the block expects, those protections are off."""
         try:
             yield
-        except (AttributeError, ImportError, LookupError, TypeError) as error:
+        except BadSetting:
+            raise
+        except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
             self.update(dict.fromkeys(protections, repr(error)))
 
     def announce(self, mode: str) -> None:

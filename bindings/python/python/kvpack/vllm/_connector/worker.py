@@ -10,9 +10,11 @@ from .._adapter import cache, handshake, names, transfers
 from .._adapter.hash import Unhasher
 from .._adapter.releases import label
 from .._fixes import jit_monitor
+from .._fixes.stale_tickets import Echo
 from .._handoff.receiver import Receiver, obstacle
 from .._handoff.report import log_layout_once
 from .._handoff.sender import Sender, make_sender
+from .._handoff.settings import BadSetting
 from .._handoff.sides import Server
 from . import protections as off
 from .part import Part
@@ -24,13 +26,16 @@ class Worker(Part):
     _receiver: Receiver | None = None
     _reads: names.Reads | None = None
     _has_started = False
+    _echoes: tuple[Echo, ...] = ()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
+        if self._off:  # kvpack would not be asked for the handshake
+            return
         groups = []
         with self._off.setting_up(off.HYBRIDS):
             groups = cache.read_groups(self._cache_config)
-        with self._off.setting_up(off.ANNOUNCEMENT, off.PEERS, off.CONVERSION, off.HOST_BUFFER):
+        with self._off.setting_up(*off.IN_WORKER):
             self._own = cache.read_server(self._config, self._settings, kv_caches, groups)
             with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
                 host = names.HostBuffer.of(self.connector_worker)
@@ -47,7 +52,7 @@ class Worker(Part):
             with self._off.setting_up(off.ANNOUNCEMENT):
                 handshake.announce(payload, self._own, packed)
         if packed and off.ANNOUNCEMENT in self._off:
-            raise ValueError(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
+            raise BadSetting(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
         if payload and not self._has_started:
             self._has_started, layers = True, self._own.layers if self._own else {}
             # A GPU that pushes shakes hands too, but with the server that reads, which decides for itself.
@@ -71,7 +76,8 @@ class Worker(Part):
             self._off[off.CONVERSION] = why
         elif own.layers:
             with self._off.setting_up(off.CONVERSION):
-                reads = transfers.check_reads(super(), nixl)
+                self._require("get_transfer_results")
+                reads = transfers.check_reads(nixl)
 
         receiver = Receiver(own, self._report, converts=reads is not None)
         transfers.intercept_handshakes(nixl, receiver, unhasher)
@@ -87,15 +93,32 @@ class Worker(Part):
                 log_layout_once(form.layout)
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
+        metadata = self._get_connector_metadata()
+        self._echoes = (*self._echoes, *getattr(metadata, "kvpack_echoes", ()))
         if self._receiver:
-            self._receiver.loads |= getattr(self._get_connector_metadata(), "kvpack_loads", {})
+            self._receiver.loads |= getattr(metadata, "kvpack_loads", {})
         super().start_load_kv(*args, **kwargs)
 
+    def get_finished(self, finished_req_ids: set[str]) -> Any:
+        """The older way to ask, which would pass the next method by."""
+        if not hasattr(super(), "get_transfer_results"):
+            return super().get_finished(finished_req_ids)
+        results = self.get_transfer_results(finished_req_ids)
+        return results.finished_sending, results.finished_recving
+
     def get_transfer_results(self, *args: Any, **kwargs: Any) -> Any:
-        results = super().get_transfer_results(*args, **kwargs)
-        for request in results.finished_recving if self._receiver else ():
+        results, receiver = super().get_transfer_results(*args, **kwargs), self._receiver
+        for request in results.finished_recving if receiver else ():
             has_arrived = request not in results.failed_recving
-            if self._receiver and self._receiver.finish(request, has_arrived) != has_arrived and self._reads:
+            if receiver and receiver.finish(request, has_arrived) != has_arrived and self._reads:
                 results.failed_recving.add(request)
                 self._reads.xfer_stats.record_failed_transfer()
+        echoes, self._echoes = self._echoes, ()
+        for echo in echoes:
+            results.finished_sending |= echo.sent
+            results.finished_recving |= echo.received
+            results.failed_recving |= echo.failed
+            for blocks in echo.to_wipe:
+                if receiver and receiver.converts:
+                    receiver.wipe(blocks)
         return results

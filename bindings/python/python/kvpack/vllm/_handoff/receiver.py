@@ -2,11 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 
 from .admission import Admission
 from .conversion import Conversion
 from .pairing import Load
+from .recent import remember
 from .report import Report
 from .settings import PACKED
 from .sides import Refusal, Server, Side
@@ -32,21 +34,31 @@ def obstacle(own: Server) -> str | None:
 class Receiver:
     def __init__(self, own: Server, report: Report, converts: bool) -> None:
         self.own, self.report, self.converts, self._unconverted = own, report, converts, Unconverted(own)
-        self.peers: dict[str, Conversion | Refusal] = {}  # by engine
+        self.peers: dict[str, Conversion] = {}  # by engine
+        self._refused = OrderedDict[str, Refusal]()  # likewise
         self.loads: dict[str, Load] = {}  # by request
         self._paired: dict[str, Conversion | Refusal] = {}  # likewise, since a peer may go meanwhile
 
-    @contextlib.contextmanager
-    def admitting(self, peer: Side) -> Iterator[None]:
-        """Around the engine's own handshake, which a refusal keeps from running."""
-        self.peers.pop(peer.engine_id, None)
-        admission = Admission(self.own, peer, self.converts)
-        if self.converts:
-            self.peers[peer.engine_id] = Conversion(self.own, admission)
-        elif admission.arriving:
-            self._unconverted.check(admission)
-        yield
-        self.report.admission(peer, str(self.peers.get(peer.engine_id, "as they are")), admission.doubts)
+    def admit(self, engine_id: str, meet: Callable[[], Side], shake_hands: Callable[[], object]) -> object:
+        """On the handshake's thread. A refusal keeps the engine's own handshake from running."""
+        try:
+            admission = Admission(self.own, meet(), self.converts)
+            if self.converts:
+                self.peers[engine_id] = Conversion(self.own, admission)
+            elif admission.arriving:
+                self._unconverted.check(admission)
+            agents = shake_hands()
+        except Exception as error:
+            self.peers.pop(engine_id, None)
+            if isinstance(error, Refusal):
+                remember(self._refused, engine_id, error, limit=256)
+                self.report.refusal(error, is_request=False)
+            else:
+                self._refused.pop(engine_id, None)
+            raise
+        self._refused.pop(engine_id, None)
+        self.report.admission(admission.peer, str(self.peers.get(engine_id, "as they are")), admission.doubts)
+        return agents
 
     def pair(self, request: str, conversion: Conversion) -> tuple[list[list[int]], int] | None:
         """The peer's blocks to read and the token after them, or None if the load must fail."""
@@ -64,17 +76,20 @@ class Receiver:
                     raise LookupError("vLLM read them without kvpack's knowledge")
                 start, written = time.perf_counter(), paired.run(load)
                 self.report.conversion(written, time.perf_counter() - start)
-        at_handshake = self.peers.get(load.engine_id) if load and not has_arrived else None
+        at_handshake = self._refused.get(load.engine_id) if load and not has_arrived else None
         outcome = self._paired.pop(request, at_handshake)
         if isinstance(outcome, Refusal):
             self.report.refusal(outcome, is_request=True)
         elif has_arrived:
             return True
-        # What did arrive may hold NaN, and would be the next owner's unused slots.
-        for group, blocks in zip(self.own.groups, load.blocks if load else [], strict=False):
-            for name in self.own.layers.keys() & group.layers:
-                self.own.caches[name][blocks] = 0
+        self.wipe(load.blocks if load else [])
         return False
+
+    def wipe(self, blocks: list[list[int]]) -> None:
+        """What arrived in them may hold NaN, and would be the next owner's unused slots."""
+        for group, ids in zip(self.own.groups, blocks, strict=False):
+            for name in self.own.layers.keys() & group.layers:
+                self.own.caches[name][ids] = 0
 
     @contextlib.contextmanager
     def _failing_alone(self, request: str, peer: Side, verb: str) -> Iterator[None]:

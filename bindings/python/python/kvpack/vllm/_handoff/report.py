@@ -2,15 +2,25 @@
 
 import functools
 import logging
-from collections import deque
+from collections import OrderedDict, deque
 from typing import Any
 
 import kvpack
 
+from .recent import remember
 from .sides import Refusal, Side
 
 # Under vLLM's logger, so that it has the server's handlers and level.
 logger = logging.getLogger("vllm.kvpack")
+
+TICKET_FAULTS = {
+    "expired": "it has already freed the blocks, after another read or at the end of the lease",
+    "freed_in_read": "it freed the blocks before the read had ended",
+    "length": "the ticket is for another number of tokens than the prompt has",
+    "other_prompt": "the blocks hold another prompt, or one with another LoRA adapter or other images",
+    "second_use": "the ticket has been used before, and a peer without kvpack frees its blocks then",
+    "unreachable": "it does not answer on its side channel",
+}
 
 
 @functools.cache
@@ -21,7 +31,7 @@ def log_layout_once(layout: str) -> None:
 
 class Report:
     def __init__(self, is_first_rank: bool = True) -> None:
-        self._is_first_rank, self._logged = is_first_rank, set[tuple[str, str]]()
+        self._is_first_rank, self._logged = is_first_rank, OrderedDict[int, None]()
         self.events: deque[tuple[Any, ...]] = deque()  # each a metric, a value and the metric's own labels
 
     def count(self, metric: str, *labels: str) -> None:
@@ -29,7 +39,7 @@ class Report:
             self.events.append((metric, 1, *labels))
 
     def admission(self, peer: Side, route: str, doubts: dict[str, str]) -> None:
-        if self._is_first(peer, "admitted"):  # vLLM may shake hands again
+        if self._is_first(peer.engine_id, "admitted"):  # vLLM may shake hands again
             route += f", on trust: {' '.join(doubts.values())}" if doubts else ""
             level = logging.WARNING if doubts else logging.INFO
             logger.log(level, "kvpack takes blocks from %s: %s", peer.address, route)
@@ -43,10 +53,17 @@ class Report:
     def refusal(self, refusal: Refusal, is_request: bool) -> None:
         if is_request:
             self.count("refused_requests", refusal.reason)
-        if self._is_first(refusal.peer, refusal.reason):
+        if self._is_first(refusal.peer.engine_id, refusal.reason):
             logger.error("%s", refusal)
 
-    def _is_first(self, peer: Side, event: str) -> bool:
-        is_first = (peer.engine_id, event) not in self._logged
-        self._logged.add((peer.engine_id, event))
+    def unused_ticket(self, address: str, fault: str, is_computed: bool) -> None:
+        self.count("unused_tickets", fault)
+        outcome = "Its prompt is computed here" if is_computed else "It fails, since its images are not here"
+        if self._is_first(address, fault, outcome):
+            line = "kvpack does not use a request's ticket from %s: %s. %s."
+            logger.warning(line, address, TICKET_FAULTS[fault], outcome)
+
+    def _is_first(self, *event: str) -> bool:
+        is_first = hash(event) not in self._logged
+        remember(self._logged, hash(event), None, limit=4096)
         return is_first

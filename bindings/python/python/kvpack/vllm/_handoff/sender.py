@@ -9,6 +9,7 @@ from kvpack import _device
 from kvpack._device.registration import register
 
 from .report import logger
+from .settings import BadSetting
 from .sides import Form, Server, element_type
 
 # For the staged way. A GPU worker is forked, so it has no OpenMP team.
@@ -23,7 +24,7 @@ def make_sender(own: Server, caches: dict[str, Any], buffers: dict[str, Any], or
             return Sender(own, caches, buffers, _packed(own, order) if layout != "plain" else {})
     except Exception as error:
         if layout != "plain":
-            raise ValueError(f"kvpack_send_layout is {layout!r}, but {error}") from error
+            raise BadSetting(f"kvpack_send_layout is {layout!r}, but {error}") from error
         logger.warning("kvpack leaves the copy to the host buffer to vLLM: %s", error)
     if layout != "plain":
         why = "KVPACK_VLLM is hook" if buffers else "this server has no host buffer"

@@ -15,17 +15,22 @@ _PLAIN_BACKENDS = (
 )
 
 
+class BadSetting(ValueError):
+    """The operator's to mend, so it stops the server on any release of vLLM."""
+
+
 def read_mode() -> str:
     setting = os.environ.get("KVPACK_VLLM", "")
     if setting.lower() not in _MODES:
-        raise ValueError(f"KVPACK_VLLM is {setting!r}, and must be on, strict, hook or off")
+        raise BadSetting(f"KVPACK_VLLM is {setting!r}, and must be on, strict, hook or off")
     return _MODES[setting.lower()]
 
 
 class Settings:
     def __init__(self, mode: str, keys: Mapping[str, Any], pushes: bool = False) -> None:
         self.mode, self._keys, self.pushes = mode, keys, pushes
-        self.checks_hash = bool(keys.get("enforce_handshake_compat", True))  # which is vLLM's
+        self.checks_hash = bool(keys.get("enforce_handshake_compat", True))  # these two are vLLM's
+        self.lease_seconds: float = keys.get("kv_lease_duration", 30)
         self.send_layout: str = self._one_of("kvpack_send_layout", "plain", *PACKED)
         self.peer_layout: str | None = self._one_of("kvpack_peer_layout", None, "refuse", *PACKED)
         self.require_known_dtype: bool = self._one_of("kvpack_require_known_dtype", False, True)
@@ -33,7 +38,7 @@ class Settings:
 
         stated = keys.get("kvpack_plain_backends")
         if not isinstance(stated, list | tuple | None):
-            raise ValueError(f"kvpack_plain_backends is {stated!r}, and must be a list of names")
+            raise BadSetting(f"kvpack_plain_backends is {stated!r}, and must be a list of names")
         self.plain_backends: Sequence[str] = _PLAIN_BACKENDS if stated is None else stated
         # Any plugin's backend has this name.
         self.trusted_backends: Sequence[str] = ["CUSTOM"] if stated is None else []
@@ -41,5 +46,5 @@ class Settings:
     def _one_of(self, key: str, default: object, *others: object) -> Any:
         value, allowed = self._keys.get(key, default), others if default is None else (default, *others)
         if value is not default and (value not in allowed or type(value) is not type(others[0])):
-            raise ValueError(f"{key} is {value!r}, and must be in {allowed}")
+            raise BadSetting(f"{key} is {value!r}, and must be in {allowed}")
         return value

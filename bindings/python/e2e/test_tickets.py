@@ -1,0 +1,114 @@
+"""Tickets that name blocks which no longer hold the request's prompt, or never did."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from client import post, prefill, prompt
+from oracle import cpu_prefill, decoder
+
+LEASE = 12
+# Without a prefix cache, and with room for one long prompt, the next prompt takes the blocks just freed.
+SOURCE = replace(cpu_prefill("fp16"), caches_prefixes=False, lease=LEASE, cache_mib=48)
+DECODER = decoder("fp16", lease=LEASE)
+
+
+@pytest.fixture(scope="module")
+def _alone(fleet):
+    fleet.close()
+    yield
+    fleet.close()
+
+
+@pytest.fixture
+def pairs(fleet, _alone):
+    """Stock servers, and strict ones."""
+    servers = fleet(*(replace(spec, kvpack=mode) for mode in ("off", "strict") for spec in (SOURCE, DECODER)))
+    return servers[:2], servers[2:]
+
+
+def words(reply):
+    """None if the request failed."""
+    if not reply.ok:
+        return None
+    choices = sorted(reply.json()["choices"], key=lambda choice: choice["index"])
+    return [choice["text"].split('"')[0] for choice in choices]
+
+
+def answer(server, tokens, ticket, **fields):
+    return words(post(server, tokens, kv_transfer_params=ticket, **{"max_tokens": 4} | fields))
+
+
+def overwrite(source, num_tokens):
+    """Other clients' prompts take every block."""
+    for _ in range(2048 // num_tokens + 1):
+        assert post(source, prompt(num_tokens, "tomato"), max_tokens=1).ok
+
+
+def siblings_that_do_not_fit(source, server):
+    tokens = prompt(1800, "penguin")
+    ticket = prefill(source, tokens)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(
+            answer, server, tokens, ticket, n=8, temperature=0.01, max_tokens=200, ignore_eos=True
+        )
+        server.wait_until(lambda: server.metric("num_requests_running") > 0)
+        other = pool.submit(post, source, prompt(1800, "tomato"), max_tokens=1)
+        assert other.result().ok
+        return reply.result(), ["penguin"] * 8
+
+
+def a_retry(source, server):
+    tokens = prompt(500, "penguin")
+    ticket = prefill(source, tokens)
+    assert answer(server, tokens, ticket) == ["penguin"]
+    overwrite(source, 500)
+    return answer(server, tokens, ticket), ["penguin"]
+
+
+def a_ticket_after_its_lease(source, server):
+    tokens = prompt(500, "penguin")
+    ticket = prefill(source, tokens)
+    time.sleep(LEASE + 1)
+    overwrite(source, 500)
+    return answer(server, tokens, ticket), ["penguin"]
+
+
+def a_list_of_prompts(source, server, first_length=100):
+    prompts = [prompt(first_length, "penguin"), prompt(100, "tomato")]
+    return answer(server, prompts, prefill(source, prompts)), ["penguin", "tomato"]
+
+
+def a_list_that_starts_with_a_longer_prompt(source, server):
+    return a_list_of_prompts(source, server, first_length=200)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (a_retry, "expired"),
+        (a_ticket_after_its_lease, "expired"),
+        (siblings_that_do_not_fit, None),  # they keep the blocks on the peer, or find them cached here
+        (a_list_of_prompts, "other_prompt"),
+        (a_list_that_starts_with_a_longer_prompt, "length"),
+    ],
+)
+def test_no_answer_comes_from_another_prompt(pairs, case, reason):
+    stock, (source, server) = pairs
+    before = server.metric("kvpack_unused_tickets_total", reason=reason)
+    (wrong, expected), (right, _) = case(*stock), case(source, server)
+    print(f"\nstock vLLM: {wrong}\nkvpack:     {right}")
+    assert wrong != expected
+    assert right == expected
+    if reason:
+        server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason=reason) == before + 1)
+    assert "penguin" not in server.log
+
+
+def test_a_decoder_catches_what_it_can_after_a_stock_peer(pairs):
+    (source, _), (_, server) = pairs
+    for case in (a_retry, a_list_that_starts_with_a_longer_prompt):
+        found, expected = case(source, server)
+        assert found == expected
+    server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason="second_use") == 2)

@@ -1,0 +1,70 @@
+"""A prefill server's record of the tickets whose blocks it still holds, which decoders ask about.
+
+Blocks that have been freed never come back under their ticket. So if the record stands after a read, the
+blocks were the request's own for all of it, whatever any clock says.
+"""
+
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Contents(NamedTuple):
+    """What a ticket's blocks hold."""
+
+    tokens: int
+    text: bytes  # a digest of those tokens, their LoRA adapter and the blocks' ids
+    media: bytes  # a digest of their images and the like, or empty if they have none
+
+
+@dataclass
+class _Record:
+    contents: Contents
+    serial: bytes = field(default_factory=lambda: os.urandom(8))  # a request's id may be used again
+    readers: int = 0
+
+
+class Ledger:
+    def __init__(self, grace_seconds: float) -> None:
+        self._grace_seconds, self._lock = grace_seconds, threading.Lock()
+        self._records: dict[str, _Record] = {}  # by request
+        self._kept_until: dict[str, float] = {}
+
+    def issue(self, request: str, contents: Contents) -> None:
+        self._records[request] = _Record(contents)
+
+    def answer(self, request: str, more_readers: int) -> tuple[Contents, bytes] | None:
+        """On the side channel's thread. A decoder adds a reader before a read, and takes it away after."""
+        with self._lock:
+            if record := self._records.get(request):
+                record.readers = max(0, record.readers + more_readers)
+            return (record.contents, record.serial) if record else None
+
+    def keep(self, requests: set[str]) -> set[str]:
+        """Of those whose blocks the engine is about to free, the ones that a decoder is still reading."""
+        with self._lock:
+            kept = {name for name in requests if name in self._records and self._records[name].readers}
+            for name in requests - kept:
+                self._records.pop(name, None)
+        self._kept_until |= dict.fromkeys(kept, time.monotonic() + self._grace_seconds)
+        return kept
+
+    def let_go(self) -> set[str]:
+        """The kept ones whose readers have finished, or are taken for dead."""
+        now = time.monotonic()
+        with self._lock:
+            read = {
+                name for name in self._kept_until if name in self._records and self._records[name].readers
+            }
+            due = {name for name, until in self._kept_until.items() if name not in read or now >= until}
+            for name in due:
+                del self._kept_until[name]
+                self._records.pop(name, None)
+        return due
+
+    def void(self) -> None:
+        """For when the cache's contents are dropped, as by a sleep."""
+        with self._lock:
+            self._records.clear()

@@ -1,0 +1,402 @@
+"""A decoder uses a transfer only if the blocks held the request's own tokens for the whole of the read."""
+
+import functools
+import logging
+import threading
+
+import pytest
+import torch
+import zmq
+from caches import Full, State, Window
+from hand_offs import metrics, without_count
+from prompts import (
+    PENGUIN,
+    TOMATO,
+    answers,
+    holds,
+    overwrite,
+    run,
+    send,
+    step,
+    ticket_for,
+    was_notified,
+)
+from vllm.lora.request import LoRARequest
+from vllm.multimodal import inputs as mm
+from vllm.v1.request import Request
+
+from kvpack.vllm._adapter import side_channel
+from kvpack.vllm._fixes import stale_tickets
+
+
+@pytest.fixture
+def server(node):
+    return functools.partial(node, dims=(64,), dtype="float16")
+
+
+def unused(decoder):
+    prefix = "kvpack_unused_tickets_total "
+    counts = metrics(decoder).items()
+    return {name.removeprefix(prefix): n for name, n in counts if name.startswith(prefix) and n}
+
+
+def delay_reads(decoder):
+    """Holds up the handshake, and with it every read that the scheduler has ordered."""
+    worker, go = decoder.worker.connector_worker, threading.Event()
+    shake_hands = worker._nixl_handshake
+    worker._nixl_handshake = lambda *args: go.wait(60) and shake_hands(*args)
+    return go
+
+
+def end_the_lease(source, ticket):
+    source.worker.connector_worker._reqs_to_send[ticket["remote_request_id"]] = 0
+    run([source], lambda: was_notified(source, ticket))
+    step(source)
+
+
+# Each case gives its decoder, and requests that must be answered with their own word.
+
+
+def siblings_that_do_not_fit(start_source, start_decoder):
+    source, decoder = start_source(), start_decoder(prefix_caching=False)
+    ticket = ticket_for(source, PENGUIN, 960)
+    siblings = [send(decoder, PENGUIN, 960, ticket, max_tokens=10) for _ in range(8)]
+    run([decoder, source], lambda: was_notified(source, ticket))
+    overwrite(source)
+    return source, decoder, siblings
+
+
+def a_retry(start_source, start_decoder, is_elsewhere=False):
+    source, decoder = start_source(), start_decoder(prefix_caching=False)
+    ticket = ticket_for(source, PENGUIN, 100)
+    assert answers([decoder, source], send(decoder, PENGUIN, 100, ticket)) == [{PENGUIN}]
+    run([decoder, source], lambda: not holds(source, ticket))
+    overwrite(source)
+    decoder = start_decoder() if is_elsewhere else decoder
+    return source, decoder, [send(decoder, PENGUIN, 100, ticket)]
+
+
+def a_retry_on_another_decoder(start_source, start_decoder):
+    return a_retry(start_source, start_decoder, is_elsewhere=True)
+
+
+def a_ticket_after_its_lease(start_source, start_decoder):
+    source, decoder = start_source(kv_lease_duration=0), start_decoder()
+    ticket = ticket_for(source, PENGUIN, 100)
+    run([source], lambda: not holds(source, ticket))
+    overwrite(source)
+    return source, decoder, [send(decoder, PENGUIN, 100, ticket)]
+
+
+def a_lease_that_ends_in_the_read(start_source, start_decoder, grace_seconds=60):
+    source, decoder = start_source(), start_decoder()
+    if ledger := getattr(source.scheduler.connector, "_ledger", None):
+        ledger._grace_seconds = grace_seconds
+    ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
+    request = send(decoder, PENGUIN, 100, ticket)
+    run([decoder], lambda: decoder.loaded_blocks)
+    end_the_lease(source, ticket)
+    overwrite(source)
+    go.set()
+    return source, decoder, [request]
+
+
+def a_read_that_outlasts_all_patience(start_source, start_decoder):
+    return a_lease_that_ends_in_the_read(start_source, start_decoder, grace_seconds=0)
+
+
+def a_list_of_prompts(start_source, start_decoder, first_length=100):
+    source, decoder = start_source(), start_decoder()
+    ticket = ticket_for(source, PENGUIN, first_length)
+    return source, decoder, [send(decoder, PENGUIN, first_length, ticket), send(decoder, TOMATO, 100, ticket)]
+
+
+def a_list_that_starts_with_a_longer_prompt(start_source, start_decoder):
+    return a_list_of_prompts(start_source, start_decoder, first_length=200)
+
+
+def only_a_ticket_for_more_tokens(start_source, start_decoder):
+    source, decoder = start_source(), start_decoder()
+    return source, decoder, [send(decoder, TOMATO, 100, ticket_for(source, PENGUIN, 200))]
+
+
+# What a decoder counts with kvpack on its peer, and without. None is what it cannot see for itself.
+CASES = {
+    siblings_that_do_not_fit: ({}, {"second_use": 7}),
+    a_retry: ({"expired": 1}, {"second_use": 1}),
+    a_retry_on_another_decoder: ({"expired": 1}, None),
+    a_ticket_after_its_lease: ({"expired": 1}, None),
+    a_lease_that_ends_in_the_read: ({}, None),
+    a_read_that_outlasts_all_patience: ({"freed_in_read": 1}, None),
+    a_list_of_prompts: ({"other_prompt": 1}, {"second_use": 1}),
+    a_list_that_starts_with_a_longer_prompt: ({"length": 1}, {"second_use": 1}),
+    only_a_ticket_for_more_tokens: ({"length": 1}, {"length": 1}),
+}
+
+
+def play(server, case, source_mode, decoder_mode):
+    starts = (functools.partial(server, kvpack=mode) for mode in (source_mode, decoder_mode))
+    source, decoder, requests = case(*starts)
+    return source, decoder, answers([decoder, source], *requests) == [{each.word} for each in requests]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_vllm_alone_answers_from_another_prompt(server, case):
+    *_, is_right = play(server, case, "off", "off")
+    assert not is_right
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_with_kvpack_on_both_sides(server, log, case):
+    source, decoder, is_right = play(server, case, "strict", "strict")
+    assert is_right
+    assert unused(decoder) == CASES[case][0]
+    assert log.text.count("kvpack does not use a request's ticket from 127.0.0.1:") == len(CASES[case][0])
+    assert not any(each.levelno == logging.ERROR and each.name == "vllm.kvpack" for each in log.records)
+    if case is not only_a_ticket_for_more_tokens:  # whose blocks wait for their lease
+        run([decoder, source], lambda: not source.scheduler.requests)
+    assert not decoder.scheduler.requests
+
+
+@pytest.mark.parametrize("case", [case for case, (_, counts) in CASES.items() if counts])
+def test_with_a_peer_that_has_no_kvpack(server, case):
+    _, decoder, is_right = play(server, case, "off", "on")
+    assert is_right
+    assert unused(decoder) == CASES[case][1]
+
+
+def test_the_first_request_with_a_ticket_is_the_one_that_reads(server):
+    """A list's ticket is its first prompt's, even if the second is the first to hear from the peer."""
+    source, decoder, requests = a_list_of_prompts(functools.partial(server, kvpack="off"), server)
+    tickets = decoder.scheduler.connector._tickets
+    run([], lambda: tickets.is_ready(requests[0]))
+    assert not tickets.is_ready(requests[1])
+    assert answers([decoder, source], *requests) == [{PENGUIN}, {TOMATO}]
+
+
+@pytest.mark.parametrize(("mode", "loaded"), [("on", [199] * 4), ("off", [199, 192, 192, 192])])
+def test_siblings_that_fit_compute_no_more_than_their_last_block(server, mode, loaded):
+    source, decoder = server(kvpack=mode), server()
+    ticket = ticket_for(source, PENGUIN, 200)
+    siblings = [send(decoder, PENGUIN, 200, ticket) for _ in range(4)]
+    assert answers([decoder, source], *siblings) == [{PENGUIN}] * 4
+    assert [each.loaded for each in siblings] == loaded
+
+
+@pytest.mark.parametrize(
+    "groups", [[Full()], [Window(), Full()], [Full(), State()]], ids=["dense", "window", "mamba"]
+)
+@pytest.mark.parametrize("patience", [0, 1], ids=["late", "at-once"])
+def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monkeypatch, groups, patience):
+    monkeypatch.setattr(side_channel, "_PATIENCE_SECONDS", patience)
+    options = {"groups": groups, "prefix_caching": groups == [Full()]}
+    source, decoder = server(**options), server(**options)
+    for cache in decoder.caches.values():
+        cache.zero_()
+    answers([decoder], send(decoder, PENGUIN, 130))
+    source.scheduler.connector._ledger._grace_seconds = 0
+    ticket, go = ticket_for(source, PENGUIN, 300), delay_reads(decoder)
+    request = send(decoder, PENGUIN, 300, ticket)
+    run([decoder], lambda: decoder.loaded_blocks)
+    end_the_lease(source, ticket)
+    run([source], lambda: not holds(source, ticket))
+    for cache in source.caches.values():
+        cache.fill_(torch.nan)
+    go.set()
+
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert request.loaded == (128 if options["prefix_caching"] else 0)
+    assert len(groups) > 1 or not any(cache.isnan().any() for cache in decoder.caches.values())
+    assert unused(decoder) == {"freed_in_read": 1}
+
+
+def test_an_answer_that_comes_a_step_late_confirms_the_load(server, monkeypatch):
+    source, decoder = server(), server()
+    answer, go = source.scheduler.connector._ledger.answer, threading.Event()
+    monkeypatch.setattr(
+        source.scheduler.connector._ledger,
+        "answer",
+        lambda name, more: (more > 0 or go.wait(4)) and answer(name, more),
+    )
+    request = send(decoder, PENGUIN, 100, ticket_for(source, PENGUIN, 100))
+    run([decoder, source], lambda: decoder.scheduler.connector._tickets._unconfirmed)
+    step(decoder)
+    assert request.answer is None
+    go.set()
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert (request.loaded, unused(decoder)) == (99, {})
+
+
+def lora(name):
+    return {"lora_request": LoRARequest(name, 1, f"/adapters/{name}")}
+
+
+def image(name, embeds=None):
+    data = embeds is not None and {
+        "image_embeds": mm.MultiModalFieldElem(embeds, mm.MultiModalBatchedField())
+    }
+    position = mm.PlaceholderRange(offset=10, length=20)
+    return {
+        "mm_features": [
+            mm.MultiModalFeatureSpec(mm.MultiModalKwargsItem(data) if data else None, "image", name, position)
+        ]
+    }
+
+
+def embeddings(seed):
+    return {"prompt_embeds": torch.randn(100, 8, generator=torch.Generator().manual_seed(seed))}
+
+
+@pytest.fixture
+def _no_encoder(monkeypatch):
+    monkeypatch.setattr(Request, "has_encoder_inputs", False)
+
+
+@pytest.mark.usefixtures("_no_encoder")
+@pytest.mark.parametrize(
+    ("prefilled", "other"),
+    [
+        (lora("a"), lora("b")),
+        (lora("a"), {}),
+        (image("a"), image("b")),
+        ({}, image("b")),
+        (image("a", torch.randn(20, 8)), image("b", torch.randn(20, 8))),
+        (embeddings(0), embeddings(1)),
+    ],
+    ids=["adapter", "no-adapter", "image", "added-image", "image-embedding", "prompt-embedding"],
+)
+def test_the_same_tokens_may_still_be_another_prompt(server, prefilled, other):
+    source, decoder = server(), server()
+    for word, options, loaded in [(TOMATO, other, 0), (PENGUIN, prefilled, 99)]:
+        ticket = ticket_for(source, PENGUIN, 100, first_token=0, **prefilled)
+        request = send(decoder, word, 100, ticket, first_token=0, **options)
+        assert answers([decoder, source], request) == [{word}]
+        assert request.loaded == loaded
+    assert unused(decoder) == {"other_prompt": 1}
+
+
+@pytest.mark.usefixtures("_no_encoder")
+@pytest.mark.parametrize(
+    "media", [{}, image("placeholder", torch.full((20, 8), 3.0))], ids=["none", "dynamo"]
+)
+def test_a_decoder_that_lacks_the_images_loads_them_or_fails(server, log, media):
+    source, decoder = server(), server(prefix_caching=True)
+    ticket = ticket_for(source, PENGUIN, 50, **image("a"))
+    assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [{PENGUIN}]
+    run([decoder, source], lambda: not holds(source, ticket))
+    assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [None]
+    assert "It fails, since its images are not here" in log.text
+    assert not decoder.scheduler.requests
+
+
+def test_a_router_need_pass_on_nothing_but_vllms_own_fields(server):
+    source, decoder = server(), server()
+    ticket = without_count(ticket_for(source, PENGUIN, 100))
+    assert not any("kvpack" in key for key in ticket)
+    requests = [send(decoder, word, 100, ticket) for word in (TOMATO, PENGUIN)]
+    assert answers([decoder, source], *requests) == [{TOMATO}, {PENGUIN}]
+    assert [each.loaded for each in requests] == [0, 99]
+
+
+@pytest.mark.parametrize("field", ["remote_block_ids", "remote_port", "remote_host"])
+def test_a_damaged_ticket_is_not_used(server, log, monkeypatch, field):
+    source, decoder = server(), server()
+    monkeypatch.setattr(side_channel, "TIMEOUT_SECONDS", 0.1 if field == "remote_port" else 5)
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as closed:
+        port = closed.bind_to_random_port("tcp://127.0.0.1")
+    damage = {"remote_block_ids": [[9, 8]], "remote_port": port, "remote_host": "\nforged line"}
+    ticket = ticket_for(source, PENGUIN, 100) | {field: damage[field]}
+    del ticket["tp_size"]  # so that vLLM sends no heartbeats there
+    request = send(decoder, PENGUIN, 100, ticket)
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert (request.loaded, sum(unused(decoder).values())) == (0, 1)
+    assert "\nforged" not in log.text
+
+
+@pytest.mark.parametrize(("first_token", "loaded"), [(2000, 199), (1999, 0)], ids=["same-chat", "other-chat"])
+def test_a_prefill_server_reads_an_earlier_turn_back(server, first_token, loaded):
+    source, decoder = (server(bidirectional_kv_xfer=True, prefix_caching=False) for _ in range(2))
+    turn = send(decoder, PENGUIN, 199, ticket_for(source, PENGUIN, 199))
+    answers([decoder, source], turn)
+    ticket = decoder.tickets[turn.request_id]
+    request = send(source, PENGUIN, 300, ticket, first_token=first_token)
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert request.loaded == loaded
+    if loaded:
+        run([decoder, source], lambda: not holds(decoder, ticket))
+
+
+def test_a_preempted_request_does_not_read_again(server):
+    source, decoder = server(), server()
+    request = send(decoder, PENGUIN, 100, ticket_for(source, PENGUIN, 100), max_tokens=20)
+    run([decoder, source], lambda: request.answer)
+    overwrite(source)
+    decoder.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert (request.num_preemptions, decoder.loaded_blocks, unused(decoder)) == (1, [2], {})
+
+
+@pytest.mark.parametrize("mode", ["on", "off"])
+def test_an_aborted_sibling_frees_nothing_that_another_reads(server, mode):
+    source, decoder = server(kvpack=mode), server()
+    ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
+    reader = send(decoder, PENGUIN, 100, ticket)
+    run([decoder], lambda: decoder.loaded_blocks)
+    decoder.abort(send(decoder, PENGUIN, 100, ticket))
+    step(decoder)
+    assert decoder.loaded_blocks == [2]  # a further 0 would tell the peer to free them
+    go.set()
+    assert answers([decoder, source], reader) == [{PENGUIN}]
+    assert (reader.loaded, unused(decoder)) == (99, {})
+    run([decoder, source], lambda: not holds(source, ticket))
+
+
+def test_a_request_that_is_aborted_in_its_read_lets_the_blocks_go(server):
+    source, decoder = server(), server()
+    ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
+    request = send(decoder, PENGUIN, 100, ticket)
+    run([decoder], lambda: decoder.loaded_blocks)
+    decoder.abort(request)
+    go.set()
+    run([decoder, source], lambda: not (source.scheduler.requests or decoder.scheduler.requests))
+
+
+def test_a_cache_that_was_dropped_confirms_no_ticket(server):
+    source, decoder = server(), server()
+    ticket = ticket_for(source, PENGUIN, 100)
+    source.scheduler.reset_connector_cache()
+    assert answers([decoder, source], send(decoder, PENGUIN, 100, ticket)) == [{PENGUIN}]
+    assert unused(decoder) == {"expired": 1}
+
+
+def test_a_malformed_question_does_not_end_the_listener(server):
+    source, decoder = server(), server()
+    ticket = ticket_for(source, PENGUIN, 100)
+    channel = side_channel.Channel("127.0.0.1", ticket["remote_port"])
+    reply = channel.ask(ticket["remote_request_id"], "many")
+    run([], lambda: channel.wait(reply) == "unreachable")
+    request = send(decoder, PENGUIN, 100, ticket)
+    answers([decoder, source], request)
+    assert request.loaded == 99
+
+
+@pytest.mark.parametrize("mode", ["on", "off"])
+def test_what_both_sides_remember_is_bounded(server, monkeypatch, mode):
+    monkeypatch.setattr(stale_tickets, "SPENT_LIMIT", 5)
+    source, decoder = server(kvpack=mode), server()
+    for index in range(20):
+        ticket = ticket_for(source, PENGUIN, 20, first_token=index)
+        requests = [send(decoder, PENGUIN, 20, ticket, first_token=index + other) for other in (0, 0, 1)]
+        answers([decoder, source], *requests)
+    run([decoder, source], lambda: not source.scheduler.requests)
+    step(decoder)
+
+    def sizes(*owners):
+        values = [each for owner in owners if owner for each in vars(owner).values()]
+        return sum(len(each) for each in values if isinstance(each, dict | set))
+
+    tickets = decoder.scheduler.connector._tickets
+    assert len(tickets._spent) == (5 if mode == "off" else 0)
+    assert sizes(tickets) == len(tickets._spent) + len(tickets._channels)
+    assert sizes(*tickets._channels.values()) <= 2  # the last word to the peer is never waited for
+    assert sizes(getattr(source.scheduler.connector, "_ledger", None)) == 0
