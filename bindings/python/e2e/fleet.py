@@ -12,6 +12,7 @@ import huggingface_hub
 from process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
 MAX_RUNNING = 5  # each takes up to 3 GiB
 
 
@@ -22,7 +23,7 @@ def model_folder():
 @dataclass(frozen=True)
 class Spec:
     role: str  # "prefill" or "decode"
-    dtype: str  # "bf16", "fp16" or "fp8"
+    dtype: str  # of the cache, as in MODEL_DTYPES
     kvpack: str = "off"  # KVPACK_VLLM
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
     block_size: int = 64
@@ -54,7 +55,7 @@ class Spec:
             transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
         return [
             f"--model={self.model}",
-            f"--dtype={'bfloat16' if self.dtype == 'bf16' else 'float16'}",
+            f"--dtype={MODEL_DTYPES[self.dtype]}",
             f"--kv-cache-dtype={'fp8' if self.dtype == 'fp8' else 'auto'}",
             f"--block-size={self.block_size}",
             f"--tensor-parallel-size={self.ranks}",

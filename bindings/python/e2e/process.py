@@ -61,6 +61,14 @@ class Process:
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         )
 
+    @contextlib.contextmanager
+    def paused(self):
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
+
     def stop(self):
         if not self._reserved:  # stopped already, and its id may be another's by now
             return

@@ -98,6 +98,14 @@ def test_a_prefill_worker_is_replaced(dynamo, server, prefill, expected):
         side_channel = worker.side_channel
 
 
+def test_a_ticket_is_checked_on_its_way_through_the_router(dynamo, server, prefill, expected):
+    gpu = prefill(GPU)
+    with gpu.witnessed("questions") as questions:
+        assert_answers(dynamo.post(PROMPT), expected.answer)
+    assert [(each["change"], each["is_held"]) for each in questions] == [(1, True), (-1, True)]
+    assert server.metric("kvpack_unused_tickets_total", reason="other_prompt") == 0
+
+
 def test_refusal(dynamo, server, prefill):
     prefill(replace(GPU, dtype="bf16"))
     server.wait_until(lambda: server.metric("kvpack_refused_requests_total", reason="dtype") > 0)

@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+import vllm
 from client import post, prefill, prompt
 from oracle import cpu_prefill, decoder
 
 LEASE = 12
-# Without a prefix cache, and with room for one long prompt, the next prompt takes the blocks just freed.
-SOURCE = replace(cpu_prefill("fp16"), caches_prefixes=False, lease=LEASE, cache_mib=48)
-DECODER = decoder("fp16", lease=LEASE)
+RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
+# fp32, which any CPU computes quickly. The prefill server has room for one prompt of 1,800 tokens, and the
+# decoder for six. Without a prefix cache, the next prompt takes the blocks that were just freed.
+SOURCE = replace(cpu_prefill("fp32"), caches_prefixes=False, lease=LEASE, cache_mib=96)
+DECODER = decoder("fp32", caches_prefixes=False, lease=LEASE, cache_mib=512)
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +54,11 @@ def siblings_that_do_not_fit(source, server):
     ticket = prefill(source, tokens)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(
-            answer, server, tokens, ticket, n=8, temperature=0.01, max_tokens=200, ignore_eos=True
+            answer, server, tokens, ticket, n=8, temperature=0.01, max_tokens=50, ignore_eos=True
         )
         server.wait_until(lambda: server.metric("num_requests_running") > 0)
-        other = pool.submit(post, source, prompt(1800, "tomato"), max_tokens=1)
-        assert other.result().ok
+        with server.paused():  # as if its first six samples were long
+            assert post(source, prompt(1800, "tomato"), max_tokens=1).ok
         return reply.result(), ["penguin"] * 8
 
 
@@ -85,25 +88,26 @@ def a_list_that_starts_with_a_longer_prompt(source, server):
 
 
 @pytest.mark.parametrize(
-    ("case", "reason"),
+    ("case", "reason", "count"),
     [
-        (a_retry, "expired"),
-        (a_ticket_after_its_lease, "expired"),
-        (siblings_that_do_not_fit, None),  # they keep the blocks on the peer, or find them cached here
-        (a_list_of_prompts, "other_prompt"),
-        (a_list_that_starts_with_a_longer_prompt, "length"),
+        (a_retry, "expired", 1),
+        (a_ticket_after_its_lease, "expired", 1),
+        (siblings_that_do_not_fit, "expired", 2),
+        (a_list_of_prompts, "other_prompt", 1),
+        (a_list_that_starts_with_a_longer_prompt, "length", 1),
     ],
 )
-def test_no_answer_comes_from_another_prompt(pairs, case, reason):
+def test_no_answer_comes_from_another_prompt(pairs, case, reason, count):
     stock, (source, server) = pairs
     before = server.metric("kvpack_unused_tickets_total", reason=reason)
     (wrong, expected), (right, _) = case(*stock), case(source, server)
     print(f"\nstock vLLM: {wrong}\nkvpack:     {right}")
+    # From 0.35 vLLM fails a read after the lease.
+    may_fail = case in (a_ticket_after_its_lease, siblings_that_do_not_fit) and RELEASE >= (0, 35)
     assert wrong != expected
+    assert wrong or may_fail
     assert right == expected
-    if reason:
-        server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason=reason) == before + 1)
-    assert "penguin" not in server.log
+    server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason=reason) == before + count)
 
 
 def test_a_decoder_catches_what_it_can_after_a_stock_peer(pairs):

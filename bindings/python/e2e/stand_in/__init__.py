@@ -41,6 +41,7 @@ def register():
     else:
         witness.watch("pack")
         witness.watch("convert")
+        witness.watch_the_ledger()
     witness.time_the_worker()
 
     share_the_machine(CpuPlatform)

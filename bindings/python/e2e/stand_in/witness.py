@@ -51,6 +51,18 @@ def watch(name):
     setattr(kvpack, name, watched)
 
 
+def watch_the_ledger():
+    from kvpack.vllm._handoff.ledger import Ledger
+
+    def answer(ledger, request, change):
+        held = stock(ledger, request, change)
+        if switched_on("questions"):
+            record("questions", {"change": change, "is_held": bool(held)})
+        return held
+
+    stock, Ledger.answer = Ledger.answer, answer
+
+
 def time_the_scheduler(connector):
     """The three stretches of a hand-off in which a ticket is issued or checked, with any steps between."""
     starts = {}

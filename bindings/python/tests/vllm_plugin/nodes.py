@@ -165,6 +165,7 @@ class Node:
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
             kv_connector_stats=self.worker.get_kv_connector_stats(),
+            kv_connector_worker_meta=self.worker.build_connector_worker_meta(),
             invalid_block_ids=self.worker.get_block_ids_with_load_errors(),
         )
         indices = {request: index for index, request in enumerate(running)}

@@ -27,6 +27,9 @@ from vllm.v1.request import Request
 
 from kvpack.vllm._adapter import side_channel
 from kvpack.vllm._fixes import stale_tickets
+from kvpack.vllm._handoff.echo import Echo
+
+GROUPS = {"dense": [Full()], "window": [Window(), Full()], "mamba": [Full(), State()]}
 
 
 @pytest.fixture
@@ -174,18 +177,57 @@ def test_the_first_request_with_a_ticket_is_the_one_that_reads(server):
     assert answers([decoder, source], *requests) == [{PENGUIN}, {TOMATO}]
 
 
-@pytest.mark.parametrize(("mode", "loaded"), [("on", [199] * 4), ("off", [199, 192, 192, 192])])
-def test_siblings_that_fit_compute_no_more_than_their_last_block(server, mode, loaded):
-    source, decoder = server(kvpack=mode), server()
+@pytest.mark.parametrize("mode", ["on", "off"])
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
+def test_siblings_that_fit_compute_only_their_last_token(server, mode, prefix_caching, groups):
+    source = server(kvpack=mode, groups=groups, prefix_caching=False)
+    decoder = server(groups=groups, prefix_caching=prefix_caching and groups != GROUPS["mamba"])
+    answers([decoder], send(decoder, PENGUIN, 70))
+    if not prefix_caching:
+        overwrite(decoder)
     ticket = ticket_for(source, PENGUIN, 200)
     siblings = [send(decoder, PENGUIN, 200, ticket) for _ in range(4)]
     assert answers([decoder, source], *siblings) == [{PENGUIN}] * 4
-    assert [each.loaded for each in siblings] == loaded
+    assert [each.loaded for each in siblings] == [199] * 4
+    assert len(decoder.loaded_blocks) == {"on": 4, "off": 1}[mode]
 
 
-@pytest.mark.parametrize(
-    "groups", [[Full()], [Window(), Full()], [Full(), State()]], ids=["dense", "window", "mamba"]
-)
+def test_siblings_fail_with_the_read_that_they_wait_for(server):
+    source, decoder = server(kvpack="off", dtype="bfloat16"), server()
+    ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
+    siblings = [send(decoder, PENGUIN, 100, ticket) for _ in range(2)]
+    run([decoder], lambda: all(each.num_computed_tokens for each in siblings))
+    go.set()
+    assert answers([decoder, source], *siblings) == [None, None]
+    run([decoder], lambda: not decoder.scheduler.requests)
+
+
+@pytest.mark.parametrize(("grace_seconds", "counts"), [(60, {}), (0, {"expired": 4})])
+def test_a_request_that_waits_for_room_asks_again(server, monkeypatch, grace_seconds, counts):
+    monkeypatch.setattr(stale_tickets, "_RENEWAL_SECONDS", 0)
+    monkeypatch.setattr(side_channel, "_PATIENCE_SECONDS", 1)
+
+    def start_source():
+        source = server()
+        source.scheduler.connector._ledger._grace_seconds = grace_seconds
+        return source
+
+    source, decoder, siblings = siblings_that_do_not_fit(start_source, server)
+    assert answers([decoder, source], *siblings) == [{PENGUIN}] * 8
+    assert {reason: n for reason, n in unused(decoder).items() if reason != "freed_in_read"} == counts
+
+
+def test_a_ticket_for_one_engine_is_not_read_from_another(server):
+    source, other, decoder = server(), server(), server()
+    others = ticket_for(other, TOMATO, 100)
+    answers([decoder, other], send(decoder, TOMATO, 100, others))
+    ticket = ticket_for(source, PENGUIN, 100) | {"remote_engine_id": others["remote_engine_id"]}
+    assert answers([decoder, source, other], send(decoder, PENGUIN, 100, ticket)) == [{PENGUIN}]
+    assert unused(decoder) == {"other_prompt": 1}
+
+
+@pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
 @pytest.mark.parametrize("patience", [0, 1], ids=["late", "at-once"])
 def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monkeypatch, groups, patience):
     monkeypatch.setattr(side_channel, "_PATIENCE_SECONDS", patience)
@@ -206,7 +248,8 @@ def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monke
 
     assert answers([decoder, source], request) == [{PENGUIN}]
     assert request.loaded == (128 if options["prefix_caching"] else 0)
-    assert len(groups) > 1 or not any(cache.isnan().any() for cache in decoder.caches.values())
+    attention = decoder.caches[f"layers.{groups.index(Full())}.attn"]
+    assert State() in groups or not attention[1:].isnan().any()  # a state is always written whole
     assert unused(decoder) == {"freed_in_read": 1}
 
 
@@ -232,15 +275,13 @@ def lora(name):
 
 
 def image(name, embeds=None):
-    data = embeds is not None and {
-        "image_embeds": mm.MultiModalFieldElem(embeds, mm.MultiModalBatchedField())
-    }
+    kind, tensor = ("pixel_values", torch.zeros(3, 8)) if embeds is None else ("image_embeds", embeds)
+    data = mm.MultiModalKwargsItem({kind: mm.MultiModalFieldElem(tensor, mm.MultiModalBatchedField())})
     position = mm.PlaceholderRange(offset=10, length=20)
-    return {
-        "mm_features": [
-            mm.MultiModalFeatureSpec(mm.MultiModalKwargsItem(data) if data else None, "image", name, position)
-        ]
-    }
+    return {"mm_features": [mm.MultiModalFeatureSpec(data, "image", name, position)]}
+
+
+PLACEHOLDER = image("placeholder", torch.full((20, 8), 3.0))
 
 
 def embeddings(seed):
@@ -276,17 +317,32 @@ def test_the_same_tokens_may_still_be_another_prompt(server, prefilled, other):
 
 
 @pytest.mark.usefixtures("_no_encoder")
-@pytest.mark.parametrize(
-    "media", [{}, image("placeholder", torch.full((20, 8), 3.0))], ids=["none", "dynamo"]
-)
+@pytest.mark.parametrize("media", [{}, PLACEHOLDER], ids=["none", "dynamo"])
 def test_a_decoder_that_lacks_the_images_loads_them_or_fails(server, log, media):
     source, decoder = server(), server(prefix_caching=True)
     ticket = ticket_for(source, PENGUIN, 50, **image("a"))
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [{PENGUIN}]
     run([decoder, source], lambda: not holds(source, ticket))
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [None]
-    assert "It fails, since its images are not here" in log.text
+    assert "Its load fails, since its images are not here" in log.text
     assert not decoder.scheduler.requests
+
+
+@pytest.mark.usefixtures("_no_encoder")
+def test_nothing_is_computed_from_a_placeholder_after_a_stock_peer(server):
+    source, decoder = server(kvpack="off"), server()
+    ticket = ticket_for(source, PENGUIN, 50, **image("a"))
+    siblings = [send(decoder, PENGUIN, 50, ticket, **PLACEHOLDER) for _ in range(2)]
+    assert answers([decoder, source], *siblings) == [{PENGUIN}] * 2
+    assert [each.loaded for each in siblings] == [49, 49]
+    assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **PLACEHOLDER)) == [None]
+
+
+@pytest.mark.usefixtures("_no_encoder")
+def test_a_text_prompt_is_computed_whatever_its_ticket_was_for(server):
+    source, decoder = server(), server()
+    request = send(decoder, TOMATO, 50, ticket_for(source, PENGUIN, 50, **image("a")))
+    assert answers([decoder, source], request) == [{TOMATO}]
 
 
 def test_a_router_need_pass_on_nothing_but_vllms_own_fields(server):
@@ -397,6 +453,7 @@ def test_what_both_sides_remember_is_bounded(server, monkeypatch, mode):
 
     tickets = decoder.scheduler.connector._tickets
     assert len(tickets._spent) == (5 if mode == "off" else 0)
+    assert tickets._echo == Echo()
     assert sizes(tickets) == len(tickets._spent) + len(tickets._channels)
     assert sizes(*tickets._channels.values()) <= 2  # the last word to the peer is never waited for
     assert sizes(getattr(source.scheduler.connector, "_ledger", None)) == 0

@@ -182,6 +182,7 @@ def test_a_peer_that_alone_lacks_a_field(node, monkeypatch, name):
         ("bind_kv_cache_manager", set(protections.IN_SCHEDULER)),
         ("get_transfer_results", {CONVERSION, CONFIRMING, TICKETS}),
         ("update_connector_output", {CONFIRMING, TICKETS}),
+        ("build_connector_worker_meta", {CONFIRMING, TICKETS}),
         ("on_new_request", {TICKETS, WINDOW_EDGE}),
     ],
 )

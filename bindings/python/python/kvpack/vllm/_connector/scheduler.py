@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.platforms import current_platform
+
 from .._adapter import cache, names, prompt, side_channel
 from .._fixes import window_edge
 from .._fixes.lost_chunks import LostChunks
-from .._fixes.stale_tickets import HAS_MEDIA, Echo, Tickets
+from .._fixes.stale_tickets import HAS_MEDIA, Tickets
+from .._handoff.echo import Echo
 from .._handoff.ledger import Ledger
 from .._handoff.pairing import Load
 from .._handoff.sides import Group
 from .part import Part
 from .protections import CONFIRMING, LOST_CHUNKS, TICKETS, WINDOW_EDGE
 
-_HOLD_BACK = ("update_connector_output", "get_transfer_results")
+_HOLD_BACK = ("update_connector_output", "get_transfer_results", "build_connector_worker_meta")
 
 
 class Scheduler(Part):
@@ -24,7 +27,7 @@ class Scheduler(Part):
     _ledger: Ledger | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        self._loads, self._has_stepped = dict[str, Load](), False
+        self._loads, self._cached_tokens, self._has_stepped = dict[str, Load](), dict[str, int](), False
         super().__init__(vllm_config, role, kv_cache_config)
 
     def bind_kv_cache_manager(self, manager: Any) -> None:
@@ -41,7 +44,9 @@ class Scheduler(Part):
         if not self._settings.pushes:
             with self._off.setting_up(TICKETS):
                 self._require("on_new_request", *_HOLD_BACK)
-                self._tickets = Tickets(self._config, manager, self._report, groups)
+                self._tickets = Tickets(
+                    self._config, manager, self._report, groups, current_platform.is_cpu()
+                )
             with self._off.setting_up(CONFIRMING):
                 self._require("request_finished_all_groups", *_HOLD_BACK)
                 ledger = Ledger(grace_seconds=self._settings.lease_seconds)
@@ -58,7 +63,7 @@ class Scheduler(Part):
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         if self._tickets and not self._tickets.is_ready(request):
             return None, False
-        cached = self._cached_tokens = num_computed_tokens  # vLLM allocates before it asks about another
+        cached = self._cached_tokens[request.request_id] = num_computed_tokens
         count, is_async = super().get_num_new_matched_tokens(request, cached)
         count = count and window_edge.tokens_to_load(self._local_groups, request, cached, count)
         if self._tickets and count is not None:
@@ -72,17 +77,16 @@ class Scheduler(Part):
         super().update_state_after_alloc(request, blocks, count)
         if count:
             engine, tables = request.kv_transfer_params.get("remote_engine_id"), blocks.get_block_ids()
-            end = self._cached_tokens + count
+            end = self._cached_tokens[request.request_id] + count
             self._loads[request.request_id] = Load(engine, end, request.num_tokens, list(map(len, tables)))
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         stock, step = super().build_connector_meta, scheduler_output
         metadata: Any = self._chunks.build(stock, step) if self._chunks else stock(step)
         metadata.kvpack_loads, self._loads, self._has_stepped = self._loads, {}, True
-        echo = Echo(sent=self._ledger.let_go() if self._ledger else set())
-        if self._tickets:
-            self._tickets.fill(echo)
-        metadata.kvpack_echoes = [echo] if echo != Echo() else []
+        echo = self._tickets.next_echo() if self._tickets else Echo()
+        echo.sent = self._ledger.let_go() if self._ledger else set()
+        metadata.kvpack_echo = echo if echo != Echo() else None
         return metadata
 
     def update_connector_output(self, output: Any) -> None:
@@ -92,6 +96,11 @@ class Scheduler(Part):
             output.finished_sending = sent - self._ledger.keep(sent)
         if self._tickets and (received := output.finished_recving):
             output.finished_recving = received - self._tickets.hold_back(received, output.failed_recving)
+        if isinstance(echo := getattr(output, "kv_connector_worker_meta", None), Echo):
+            if self._tickets:
+                self._tickets.let_through(echo.received)
+            output.finished_sending = echo.sent.union(output.finished_sending or ())
+            output.finished_recving = echo.received.union(output.finished_recving or ())
 
     def request_finished(self, request: Any, block_ids: Any) -> Any:
         return self._finish(super().request_finished, request, block_ids)
@@ -100,13 +109,12 @@ class Scheduler(Part):
         return self._finish(super().request_finished_all_groups, request, block_ids)
 
     def _finish(self, stock: Any, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        self._cached_tokens.pop(request.request_id, None)
         if self._tickets:
             self._tickets.finished(request)
         keeps_blocks, ticket = stock(request, block_ids)
         if self._ledger and keeps_blocks and ticket:
-            held = prompt.contents(
-                self._config, request, request.num_computed_tokens, ticket["remote_block_ids"]
-            )
+            held = prompt.contents(self._config, request, request.num_computed_tokens, ticket)
             self._ledger.issue(request.request_id, held)
             ticket |= {HAS_MEDIA: True} if held.media else {}
         return keeps_blocks, ticket

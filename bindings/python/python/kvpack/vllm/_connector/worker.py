@@ -10,12 +10,12 @@ from .._adapter import cache, handshake, names, transfers
 from .._adapter.hash import Unhasher
 from .._adapter.releases import label
 from .._fixes import jit_monitor
-from .._fixes.stale_tickets import Echo
+from .._handoff.echo import Echo
 from .._handoff.receiver import Receiver, obstacle
 from .._handoff.report import log_layout_once
 from .._handoff.sender import Sender, make_sender
 from .._handoff.settings import BadSetting
-from .._handoff.sides import Server
+from .._handoff.sides import Group, Server
 from . import protections as off
 from .part import Part
 
@@ -26,17 +26,18 @@ class Worker(Part):
     _receiver: Receiver | None = None
     _reads: names.Reads | None = None
     _has_started = False
-    _echoes: tuple[Echo, ...] = ()
+    _echo: Echo | None = None
+    _doomed: frozenset[str] = frozenset()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
         if self._off:  # kvpack would not be asked for the handshake
             return
-        groups = []
+        self._groups, self._caches = list[Group](), kv_caches
         with self._off.setting_up(off.HYBRIDS):
-            groups = cache.read_groups(self._cache_config)
+            self._groups = cache.read_groups(self._cache_config)
         with self._off.setting_up(*off.IN_WORKER):
-            self._own = cache.read_server(self._config, self._settings, kv_caches, groups)
+            self._own = cache.read_server(self._config, self._settings, kv_caches, self._groups)
             with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
                 host = names.HostBuffer.of(self.connector_worker)
                 buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
@@ -94,7 +95,13 @@ class Worker(Part):
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         metadata = self._get_connector_metadata()
-        self._echoes = (*self._echoes, *getattr(metadata, "kvpack_echoes", ()))
+        if echo := getattr(metadata, "kvpack_echo", None):
+            self._echo, self._doomed = echo.aggregate(self._echo or Echo()), self._doomed | echo.failed
+            for blocks in echo.to_wipe:
+                if self._receiver and self._receiver.converts:
+                    self._receiver.wipe(blocks)
+            if echo.to_copy:
+                echo.copy_blocks(self._groups, self._caches, self._cache_config.num_blocks)
         if self._receiver:
             self._receiver.loads |= getattr(metadata, "kvpack_loads", {})
         super().start_load_kv(*args, **kwargs)
@@ -113,12 +120,12 @@ class Worker(Part):
             if receiver and receiver.finish(request, has_arrived) != has_arrived and self._reads:
                 results.failed_recving.add(request)
                 self._reads.xfer_stats.record_failed_transfer()
-        echoes, self._echoes = self._echoes, ()
-        for echo in echoes:
-            results.finished_sending |= echo.sent
-            results.finished_recving |= echo.received
-            results.failed_recving |= echo.failed
-            for blocks in echo.to_wipe:
-                if receiver and receiver.converts:
-                    receiver.wipe(blocks)
+        if self._doomed:
+            results.finished_recving |= self._doomed
+            results.failed_recving |= self._doomed
+            self._doomed = frozenset()
         return results
+
+    def build_connector_worker_meta(self) -> Any:
+        echo, self._echo = self._echo, None
+        return echo or super().build_connector_worker_meta()

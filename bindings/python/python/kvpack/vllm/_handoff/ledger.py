@@ -15,8 +15,8 @@ class Contents(NamedTuple):
     """What a ticket's blocks hold."""
 
     tokens: int
-    text: bytes  # a digest of those tokens, their LoRA adapter and the blocks' ids
-    media: bytes  # a digest of their images and the like, or empty if they have none
+    text: bytes  # a digest of those tokens, their LoRA adapter, and which blocks of which engine they are in
+    media: dict[int, bytes | None]  # a digest of each image or the like by its place; None for a placeholder
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Ledger:
         with self._lock:
             if record := self._records.get(request):
                 record.readers = max(0, record.readers + more_readers)
+            if request in self._kept_until:
+                self._kept_until[request] = time.monotonic() + self._grace_seconds
             return (record.contents, record.serial) if record else None
 
     def keep(self, requests: set[str]) -> set[str]:
@@ -48,11 +50,11 @@ class Ledger:
             kept = {name for name in requests if name in self._records and self._records[name].readers}
             for name in requests - kept:
                 self._records.pop(name, None)
-        self._kept_until |= dict.fromkeys(kept, time.monotonic() + self._grace_seconds)
+            self._kept_until |= dict.fromkeys(kept, time.monotonic() + self._grace_seconds)
         return kept
 
     def let_go(self) -> set[str]:
-        """The kept ones whose readers have finished, or are taken for dead."""
+        """The kept ones whose readers have finished, or have been silent for too long."""
         now = time.monotonic()
         with self._lock:
             read = {

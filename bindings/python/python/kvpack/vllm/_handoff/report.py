@@ -21,6 +21,11 @@ TICKET_FAULTS = {
     "second_use": "the ticket has been used before, and a peer without kvpack frees its blocks then",
     "unreachable": "it does not answer on its side channel",
 }
+_OUTCOMES = {
+    "computed": "Its prompt is computed here",
+    "copied": "Its blocks are copied from the sample that read them",
+    "failed": "Its load fails, since its images are not here",
+}
 
 
 @functools.cache
@@ -56,12 +61,11 @@ class Report:
         if self._is_first(refusal.peer.engine_id, refusal.reason):
             logger.error("%s", refusal)
 
-    def unused_ticket(self, address: str, fault: str, is_computed: bool) -> None:
+    def unused_ticket(self, address: str, fault: str, outcome: str) -> None:
         self.count("unused_tickets", fault)
-        outcome = "Its prompt is computed here" if is_computed else "It fails, since its images are not here"
         if self._is_first(address, fault, outcome):
             line = "kvpack does not use a request's ticket from %s: %s. %s."
-            logger.warning(line, address, TICKET_FAULTS[fault], outcome)
+            logger.warning(line, address, TICKET_FAULTS[fault], _OUTCOMES[outcome])
 
     def _is_first(self, *event: str) -> bool:
         is_first = hash(event) not in self._logged
