@@ -3,6 +3,8 @@
 import functools
 import logging
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -253,7 +255,8 @@ def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monke
     assert unused(decoder) == {"freed_in_read": 1}
 
 
-def test_an_answer_that_comes_a_step_late_confirms_the_load(server, monkeypatch):
+def test_an_answer_that_comes_a_step_late_confirms_a_slow_read(server, monkeypatch):
+    monkeypatch.setattr(stale_tickets, "_TRUSTED_SHARE", 0)
     source, decoder = server(), server()
     answer, go = source.scheduler.connector._ledger.answer, threading.Event()
     monkeypatch.setattr(
@@ -425,6 +428,23 @@ def test_a_cache_that_was_dropped_confirms_no_ticket(server):
     assert unused(decoder) == {"expired": 1}
 
 
+def test_a_promise_outlives_the_lease_and_a_reset_of_the_cache(server):
+    source, decoder, (request,) = a_lease_that_ends_in_the_read(server, server)
+    source.scheduler.reset_connector_cache()
+    step(source)
+    assert source.scheduler.requests  # which still has its blocks
+    assert answers([decoder, source], request) == [{PENGUIN}]
+
+
+@pytest.mark.parametrize("seconds", [-1e6, 1e6])
+def test_the_two_clocks_need_not_agree(server, monkeypatch, seconds):
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
+    monkeypatch.setattr("kvpack.vllm._handoff.ledger.time", clock)
+    for case in (a_lease_that_ends_in_the_read, a_read_that_outlasts_all_patience):
+        _, decoder, is_right = play(server, case, "on", "on")
+        assert (is_right, unused(decoder)) == (True, CASES[case][0])
+
+
 def test_a_malformed_question_does_not_end_the_listener(server):
     source, decoder = server(), server()
     ticket = ticket_for(source, PENGUIN, 100)
@@ -455,5 +475,5 @@ def test_what_both_sides_remember_is_bounded(server, monkeypatch, mode):
     assert len(tickets._spent) == (5 if mode == "off" else 0)
     assert tickets._echo == Echo()
     assert sizes(tickets) == len(tickets._spent) + len(tickets._channels)
-    assert sizes(*tickets._channels.values()) <= 2  # the last word to the peer is never waited for
+    assert sizes(*tickets._channels.values()) <= 3  # the last words to the peer are not waited for
     assert sizes(getattr(source.scheduler.connector, "_ledger", None)) == 0

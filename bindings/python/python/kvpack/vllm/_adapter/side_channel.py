@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from .._handoff.ledger import Contents, Ledger
+from .._handoff.ledger import Ledger, Promise
 from . import names
 
 TIMEOUT_SECONDS = 5.0
@@ -24,7 +24,7 @@ TIMEOUT_SECONDS = 5.0
 _PATIENCE_SECONDS = 0.002
 _STAGE, _FIELD = "kvpack", "kvpack_tickets"
 _Question = tuple[int, str, int]  # its number, the request, and the change in its readers
-_Answer = tuple[int, tuple[Contents, bytes] | None]
+_ANSWERS = msgspec.msgpack.Decoder(tuple[int, Promise | None])
 
 
 def serve(scheduler: names.Listener, ledger: Ledger) -> None:
@@ -54,7 +54,7 @@ class Reply:
     asked_at: float = field(default_factory=time.monotonic)
     # "pending", "answered", "stock" from a peer that keeps no ledger, or "unreachable"
     state: str = "pending"
-    record: tuple[Contents, bytes] | None = None  # None if the peer does not hold the blocks
+    promise: Promise | None = None  # None if the peer does not hold the blocks
 
 
 class Channel:
@@ -62,6 +62,7 @@ class Channel:
 
     def __init__(self, host: object, port: object) -> None:
         self._state, self._numbers, self._pending = "pending", itertools.count(), dict[int, Reply]()
+        self._verb = names.SideChannel.of().GET_META_MSG
         try:
             self._socket = socket = zmq.Context.instance().socket(zmq.DEALER)
             weakref.finalize(self, socket.close)
@@ -99,7 +100,7 @@ class Channel:
 
     def _send(self, stage: object, rank: object) -> None:
         try:
-            message = msgspec.msgpack.encode((names.SideChannel.of().GET_META_MSG, stage, rank))
+            message = msgspec.msgpack.encode((self._verb, stage, rank))
             self._socket.send_multipart([b"", message], zmq.NOBLOCK)
         except (zmq.ZMQError, UnicodeError):
             self._end("unreachable")
@@ -107,9 +108,9 @@ class Channel:
     def _receive(self, frames: list[bytes]) -> None:
         try:
             if self._state == "answered":
-                number, record = msgspec.msgpack.decode(frames[1], type=_Answer)
+                number, promise = _ANSWERS.decode(frames[1])
                 reply = self._pending.pop(number)
-                reply.state, reply.record = "answered", record
+                reply.state, reply.promise = "answered", promise
             elif _FIELD in msgspec.msgpack.decode(frames[1], type=dict):
                 self._state = "answered"
                 for reply in list(self._pending.values()):

@@ -17,6 +17,7 @@ from typing import Any
 from .._adapter import names, prompt
 from .._adapter.side_channel import Channel, Reply
 from .._handoff.echo import Echo
+from .._handoff.ledger import Contents
 from .._handoff.recent import remember
 from .._handoff.report import Report
 from .._handoff.sides import Group
@@ -24,6 +25,8 @@ from .._handoff.sides import Group
 SPENT_LIMIT, _CHANNEL_LIMIT = 1 << 17, 256
 # A request that waits for room asks again so often, which also makes the peer keep its blocks.
 _RENEWAL_SECONDS = 5.0
+# The part of a peer's promise, as this host measures it, within which a read is not asked about again.
+_TRUSTED_SHARE = 0.25
 # kvpack adds this to the ticket of a prompt with images or the like, which a decoder may not be sent.
 HAS_MEDIA = "kvpack_has_media"
 _KEYS = ("remote_host", "remote_port", "remote_engine_id", "remote_request_id")
@@ -37,6 +40,7 @@ class _Ticket:
     claim: Reply  # the peer's word before the read
     confirmation: Reply | None = None  # and after it, which is also the end of the claim
     compared: Reply | None = None
+    own: Contents | None = None  # what the request needs the blocks to hold
     is_allocated: bool = False
     cached_tokens: int = 0
     fault: str | None = None  # why it is not used
@@ -83,29 +87,33 @@ class Tickets:
         claim = channel.ask(str(fields["remote_request_id"]), +1)
         ticket = self._tickets[request.request_id] = _Ticket(request, dict(fields), channel, claim)
         self._owners.setdefault(ticket.key, ticket)
+        if isinstance(tokens := fields.get("remote_num_tokens"), int) and claim.state == "pending":
+            ticket.own = prompt.contents(self._config, request, tokens, fields)  # while the question travels
 
     def is_ready(self, request: Any) -> bool:
         """False while the request must wait for its peer's answer, or for an earlier one with its ticket."""
         ticket = self._tickets.get(request.request_id)
         if ticket is None or ticket.fault or ticket.is_allocated:
             return True
-        is_old = ticket.claim.record and time.monotonic() > ticket.claim.asked_at + _RENEWAL_SECONDS
+        is_old = ticket.claim.promise and time.monotonic() > ticket.claim.asked_at + _RENEWAL_SECONDS
         if is_old and ticket.compared in (None, ticket.claim):  # a renewal is looked at before the next
             ticket.claim = ticket.channel.ask(ticket.claim.question[1], 0)
         state = ticket.channel.wait(ticket.claim)
         if state == "stock" and (owner := self._owners.get(ticket.key, ticket)) is not ticket:
             is_loading = owner.request.status.name == "WAITING_FOR_REMOTE_KVS"  # and then in the prefix cache
             return bool(owner.fault or self._leader(ticket) or (owner.is_allocated and not is_loading))
-        if state == "unreachable" or (state == "answered" and not ticket.claim.record):
+        if state == "unreachable" or (state == "answered" and not ticket.claim.promise):
             self._drop(ticket, "expired" if state == "answered" else state)
         elif state == "answered" and ticket.compared is not ticket.claim:
             self._compare(ticket)
         return state != "pending"
 
     def _compare(self, ticket: _Ticket) -> None:
-        assert ticket.claim.record
-        ticket.compared, request, held = ticket.claim, ticket.request, ticket.claim.record[0]
-        own = prompt.contents(self._config, request, held.tokens, ticket.fields)
+        assert ticket.claim.promise
+        ticket.compared, request, held = ticket.claim, ticket.request, ticket.claim.promise.contents
+        own = ticket.own
+        if own is None or own.tokens != held.tokens:
+            own = prompt.contents(self._config, request, held.tokens, ticket.fields)
         if own.text != held.text:
             ticket.fields.pop(HAS_MEDIA, None)  # which is another prompt's
             self._drop(ticket, "length" if held.tokens > request.num_prompt_tokens else "other_prompt")
@@ -186,9 +194,12 @@ class Tickets:
         return tickets.keys() & self._held.keys()
 
     def _is_confirmed(self, ticket: _Ticket) -> bool | None:
-        """None while the answer is on its way."""
+        """None while the answer is on its way. A quick read needs none, as long as both clocks tick."""
+        claim = ticket.claim
+        if claim.promise and time.monotonic() < claim.asked_at + claim.promise.seconds * _TRUSTED_SHARE:
+            return True
         is_pending = ticket.channel.wait(ticket.release()) == "pending"
-        return None if is_pending else ticket.release().record == ticket.claim.record
+        return None if is_pending else ticket.release().promise == claim.promise
 
     def next_echo(self) -> Echo:
         """At each step."""

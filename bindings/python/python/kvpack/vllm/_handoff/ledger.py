@@ -1,13 +1,13 @@
 """A prefill server's record of the tickets whose blocks it still holds, which decoders ask about.
 
-Blocks that have been freed never come back under their ticket. So if the record stands after a read, the
-blocks were the request's own for all of it, whatever any clock says.
+While a record has readers its blocks are kept, for at least the grace after each answer. Blocks that have
+been freed never come back under their ticket, so a record that stands after a read vouches for all of it.
 """
 
 import os
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -19,10 +19,15 @@ class Contents(NamedTuple):
     media: dict[int, bytes | None]  # a digest of each image or the like by its place; None for a placeholder
 
 
+class Promise(NamedTuple):
+    contents: Contents
+    serial: bytes  # since a request's id may be used again
+    seconds: float  # for which a reader can count on the blocks
+
+
 @dataclass
 class _Record:
-    contents: Contents
-    serial: bytes = field(default_factory=lambda: os.urandom(8))  # a request's id may be used again
+    promise: Promise | None  # None once the contents are void
     readers: int = 0
 
 
@@ -33,16 +38,16 @@ class Ledger:
         self._kept_until: dict[str, float] = {}
 
     def issue(self, request: str, contents: Contents) -> None:
-        self._records[request] = _Record(contents)
+        self._records[request] = _Record(Promise(contents, os.urandom(8), self._grace_seconds))
 
-    def answer(self, request: str, more_readers: int) -> tuple[Contents, bytes] | None:
+    def answer(self, request: str, more_readers: int) -> Promise | None:
         """On the side channel's thread. A decoder adds a reader before a read, and takes it away after."""
         with self._lock:
             if record := self._records.get(request):
                 record.readers = max(0, record.readers + more_readers)
             if request in self._kept_until:
                 self._kept_until[request] = time.monotonic() + self._grace_seconds
-            return (record.contents, record.serial) if record else None
+            return record.promise if record else None
 
     def keep(self, requests: set[str]) -> set[str]:
         """Of those whose blocks the engine is about to free, the ones that a decoder is still reading."""
@@ -69,4 +74,5 @@ class Ledger:
     def void(self) -> None:
         """For when the cache's contents are dropped, as by a sleep."""
         with self._lock:
-            self._records.clear()
+            for record in self._records.values():
+                record.promise = None
