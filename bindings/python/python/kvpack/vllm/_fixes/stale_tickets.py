@@ -137,11 +137,8 @@ class Tickets:
         """Of the `count` that vLLM would load after the `cached` ones."""
         if not (ticket := self._tickets.get(request.request_id)) or ticket.is_allocated:
             return count
-        held, end, ticket.cached_tokens = (
-            request.kv_transfer_params.get("remote_num_tokens"),
-            cached + count,
-            cached,
-        )
+        ticket.cached_tokens = cached
+        held, end = request.kv_transfer_params.get("remote_num_tokens"), cached + count
         is_spent = not ticket.fault and ticket.claim.state == "stock" and ticket.key in self._spent
         if is_spent and not (count and self._leader(ticket)):
             self._drop(ticket, "second_use")
