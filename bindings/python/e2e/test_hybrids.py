@@ -61,7 +61,7 @@ def check_against_the_oracle(cpu, gpu, stock, server, lengths):
     assert server.metric("kvpack_converted_requests_total") == len(lengths)
 
     # The answer does depend on the cache.
-    other = decode(server, prompt(length), prefill(gpu, prompt(length)[::-1]))
+    other = decode(stock, prompt(length), prefill(cpu, prompt(length)[::-1]))
     assert answer_of(other).logprobs != expected.logprobs
 
 
