@@ -69,9 +69,20 @@ def check_flags():
         assert_kept(f"flags of {command}", flags, re.findall(r"--?[a-z][a-z-]*", today))
 
 
+def records():
+    """A record is a JSON file, or in a file of JSON lines one for the run and one for each result."""
+    runs = [json.loads(path.read_text()) for path in release.glob("benches/records/*.json")]
+    for path in release.glob("benches/records/*.jsonl"):
+        for line in map(json.loads, path.read_text().splitlines()):
+            if "machine" in line or "cpu" in line:
+                runs.append(line | {"results": []})
+            else:
+                runs[-1]["results"].append(line)
+    return [run for run in runs if "selected" in run and run.get("results")]
+
+
 def check_json(info):
-    records = [json.loads(path.read_text()) for path in release.glob("benches/records/*.json")]
-    record = max(records, key=lambda each: len(each.get("results", ())))  # the complete one
+    record = max(records(), key=lambda each: len(each["results"]))  # the complete one
     bench = json.loads(kvpack("bench --json"))
 
     # No release records `info --json`. It is what a benchmark says of its host, and vLLM's layouts.
