@@ -57,7 +57,7 @@ def check_lines(info):
     missing = [backend["name"] for backend in info["backends"] if not backend["available"]]
     for line in sorted({line.strip() for line in lines + MORE_LINES}):
         print(f"kvpack {line}")
-        output = kvpack(" ".join("portable" if word in missing else word for word in line.split()))
+        output = kvpack(re.sub(r"\w+", lambda word: "portable" if word[0] in missing else word[0], line))
         assert "--json" in line or re.search(r"^selected: \w+$", output, re.MULTILINE), output
 
 

@@ -2,16 +2,17 @@
 
 import pytest
 import released_plugin
-from test_vllm_connector import background, hand_off, is_right, model, node  # noqa: F401
+from test_vllm_connector import hand_off, is_right
 from vllm.platforms.cpu import CpuPlatform
 
 import kvpack.vllm
 
+pytest_plugins = ["test_vllm_connector"]  # where a release may keep its fixtures
 PLUGINS = {"released": released_plugin, "today": kvpack.vllm}
 
 
 @pytest.fixture
-def start(node, monkeypatch):  # noqa: F811
+def start(node, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "pack_kv_cache", vars(CpuPlatform)["pack_kv_cache"])  # restored after
 
     def start(plugin, vllm_version, **options):
