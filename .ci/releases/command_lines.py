@@ -55,9 +55,13 @@ def check_lines(info):
     lines = re.findall(r"(?:^ *|`)kvpack ((?:info|check|bench)\b[^`#>\n]*)", pages, re.MULTILINE)
     assert lines, "the release has no command lines"
     missing = [backend["name"] for backend in info["backends"] if not backend["available"]]
+
+    def available(backends):
+        return ",".join(name for name in backends[0].split(",") if name not in missing) or "portable"
+
     for line in sorted({line.strip() for line in lines + MORE_LINES}):
         print(f"kvpack {line}")
-        output = kvpack(re.sub(r"\w+", lambda word: "portable" if word[0] in missing else word[0], line))
+        output = kvpack(re.sub(r"(?<=-b )\S+", available, line))
         assert "--json" in line or re.search(r"^selected: \w+$", output, re.MULTILINE), output
 
 

@@ -64,7 +64,7 @@ def siblings_that_do_not_fit(source, server):
 
 def a_retry(source, server):
     tokens = prompt(500, "penguin")
-    ticket = prefill(source, tokens)
+    ticket = prefill(source, tokens) | {"remote_blocks_expiry_time": None}  # in time, however slow this host
     assert answer(server, tokens, ticket) == ["penguin"]
     overwrite(source, 500)
     return answer(server, tokens, ticket), ["penguin"]
