@@ -1,4 +1,5 @@
-//! Generates the shuffle networks for the target's instruction sets, and compiles the AMX kernels.
+//! Generates the shuffle networks for the target's instruction sets, compiles the AMX kernels, and prepares the manual's
+//! pages for rustdoc.
 
 #[path = "kernels/amx/compile.rs"]
 mod amx;
@@ -18,5 +19,30 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     fs::write(out.join("networks.h"), generator::amx_header())?;
     amx::build();
+    for page in PAGES {
+        println!("cargo::rerun-if-changed=docs/{page}.md");
+        fs::write(
+            out.join(format!("{page}.md")),
+            for_rustdoc(&fs::read_to_string(format!("docs/{page}.md"))?)?,
+        )?;
+    }
     Ok(())
+}
+
+const PAGES: [&str; 2] = ["layouts", "recipes"];
+
+/// rustdoc copies no files, so pictures go inline, and links lead to the pages' modules.
+fn for_rustdoc(page: &str) -> std::io::Result<String> {
+    let inlined =
+        page.lines().map(|line| match line.strip_prefix("![").and_then(|line| line.rsplit_once("](")) {
+            Some((_, path)) => Ok(format!(
+                "<div>{}</div>",
+                fs::read_to_string(format!("docs/{}", path.trim_end_matches(')')))?.trim()
+            )),
+            None => Ok(line.to_owned()),
+        });
+    let text = inlined.collect::<std::io::Result<Vec<_>>>()?.join("\n");
+    Ok(PAGES
+        .iter()
+        .fold(text, |text, page| text.replace(&format!("]({page}.md"), &format!("](crate::guide::{page}"))))
 }

@@ -31,6 +31,7 @@ impl Pattern {
     pub const TRANSPOSED: Self = Self { columns: Axis::Tokens, width: None, group: 1 };
 
     /// The patterns of a layout's keys and values.
+    #[inline]
     pub fn of(layout: &Row, size: usize) -> [Self; 2] {
         [(Axis::Tokens, layout.keys), (Axis::Channels, layout.values)].map(|(columns, panels)| {
             match (columns, panels.width) {
@@ -42,7 +43,18 @@ impl Pattern {
         })
     }
 
-    /// Where an element lies, as whole strides and then elements.
+    /// The open stride, in a tile without gaps.
+    #[allow(dead_code, reason = "the generator leaves it open")]
+    pub const fn stride(self, tokens: usize, channels: usize) -> usize {
+        match (self.columns, self.width) {
+            (Axis::Tokens, Some(width)) => width * channels,
+            (Axis::Channels, Some(width)) => width * tokens,
+            (Axis::Tokens, None) => tokens * self.group,
+            (Axis::Channels, None) => channels * self.group,
+        }
+    }
+
+    /// The definition of every layout: where an element lies, as whole strides and then elements.
     #[inline(always)]
     pub const fn locate(self, token: usize, channel: usize) -> (usize, usize) {
         let (column, row) = match self.columns {

@@ -1,5 +1,9 @@
 //! Every way in which a call can be refused.
 
+mod kind;
+
+pub use kind::ErrorKind;
+
 use crate::{Backend, DType, Layout};
 
 /// The result of a kvpack call.
@@ -178,12 +182,19 @@ pub enum Error {
     #[non_exhaustive]
     DuplicateDestination { block: usize },
 
-    /// The block lists do not cover the same tokens.
+    /// The lists do not cover the same tokens. `unit` is `"blocks"` or `"slots"`.
     #[error(
-        "{sources} source blocks fill {expected} destination blocks, but {destinations} are listed (give a token count if the last block is partial)"
+        "{sources} source {unit} fill {expected} destination blocks, but {destinations} are listed (give a token count if the last block is partial)"
     )]
     #[non_exhaustive]
-    BlockCountMismatch { sources: usize, destinations: usize, expected: usize },
+    BlockCountMismatch { sources: usize, unit: &'static str, destinations: usize, expected: usize },
+
+    /// Two lists of slots differ in length.
+    #[error(
+        "there are {sources} source slots but {destinations} destination slots: each token has one of each"
+    )]
+    #[non_exhaustive]
+    SlotCountMismatch { sources: usize, destinations: usize },
 
     /// One list of ids was given for two caches in which an id means different tokens.
     #[error(
@@ -192,10 +203,10 @@ pub enum Error {
     #[non_exhaustive]
     UnmappedBlocks { from: usize, to: usize },
 
-    /// There are more tokens than the blocks hold.
-    #[error("{tokens} tokens do not fit the {side}, whose blocks hold {capacity}")]
+    /// There are more tokens than the listed blocks or slots hold.
+    #[error("{tokens} tokens do not fit the {side}, whose {unit} hold {capacity}")]
     #[non_exhaustive]
-    TooManyTokens { side: &'static str, tokens: usize, capacity: usize },
+    TooManyTokens { side: &'static str, unit: &'static str, tokens: usize, capacity: usize },
 
     /// A token count would zero part of a block whose position a repeat has shifted.
     #[error(
@@ -213,9 +224,14 @@ pub enum Error {
     AmbiguousNullBlock { side: &'static str, block: usize },
 
     /// A slot is past the end of the cache.
-    #[error("slot {slot} of token {token} is out of range: the destination has {slots} slots")]
+    #[error("slot {slot} of token {token} is out of range: the {side} has {slots} slots")]
     #[non_exhaustive]
-    SlotOutOfRange { token: usize, slot: i64, slots: usize },
+    SlotOutOfRange { side: &'static str, token: usize, slot: i64, slots: usize },
+
+    /// An element was asked for that a format does not have.
+    #[error("{axis} {index} is out of range: the format has {len}")]
+    #[non_exhaustive]
+    IndexOutOfRange { axis: &'static str, index: usize, len: usize },
 
     /// A slot mapping was given a token count.
     #[error("a slot mapping takes no token count ({tokens} given): it has one slot for each token")]
@@ -231,6 +247,17 @@ pub enum Error {
     #[error("cannot allocate {bytes} bytes for {purpose}")]
     #[non_exhaustive]
     OutOfMemory { bytes: usize, purpose: &'static str },
+}
+
+/// The `dimension` of a mismatch that a head range would settle.
+pub(crate) const HEAD_COUNTS: &str = "without a head range, the head counts";
+/// The `reason` for which a backend is not available until it is enabled.
+pub(crate) const NOT_ASKED: &str = "the process has not asked Linux for permission to use AMX";
+
+/// Makes room in a list whose length the caller chooses, since a failed allocation would abort the process.
+pub(crate) fn reserve<T>(list: &mut Vec<T>, more: usize, purpose: &'static str) -> Result<()> {
+    let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
+    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes, purpose })
 }
 
 fn range_of_ids(side: &str, block: usize, blocks: usize) -> String {

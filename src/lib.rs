@@ -16,6 +16,9 @@
 //! ```
 //!
 //! Everything is checked before the first write: after an [`Error`] the cache is unchanged.
+//!
+//! The [recipes](guide::recipes) have a short program for each situation, and [layouts](guide::layouts) gives the
+//! exact order of the bytes.
 
 // Each module may use only those above it, and `error`, which names the public enums.
 #[path = "../kernels/layouts.rs"]
@@ -27,6 +30,8 @@ mod pattern;
 mod tuning;
 
 mod format;
+
+mod request;
 
 mod arch;
 
@@ -40,15 +45,34 @@ mod job;
 
 mod error;
 
-pub use error::{Error, Result};
-pub use format::{DType, Element, Format, Layout, Order, Rotary, Shape, Strides};
+pub use error::{Error, ErrorKind, Result};
+pub use format::{DType, Element, Format, Half, Layout, Order, Rotary, Shape, Strides};
 pub use half;
-#[doc(hidden)]
-pub use job::outline;
-pub use job::{Buffer, BufferMut, Job, Piece, Request};
+pub use job::{Buffer, BufferMut, Job, Piece};
 pub use plan::{Cast, Plan, PlanBuilder, heads_of_rank};
+pub use request::{Id, Request, Tokens};
 pub use select::{Backend, Selection};
 pub use tuning::Stores;
+
+/// For running a plan with kernels of your own, as kvpack's Python package does on a GPU.
+///
+/// A [`DryRun`](offload::DryRun) makes every check of a [`Job`] on bare addresses, and gives each layer's
+/// [`Moves`](offload::Moves). [`Format::element_offset`] says where the tokens that they name lie.
+pub mod offload {
+    pub use crate::format::Fp8;
+    pub use crate::job::DryRun;
+    pub use crate::request::{Move, Moves};
+}
+
+/// The manual's pages on layouts and recipes.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide {
+    #[doc = include_str!(concat!(env!("OUT_DIR"), "/layouts.md"))]
+    pub mod layouts {}
+
+    #[doc = include_str!(concat!(env!("OUT_DIR"), "/recipes.md"))]
+    pub mod recipes {}
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/layouts.md")]

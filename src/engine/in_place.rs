@@ -1,33 +1,14 @@
-//! Tiles that are written over their own source, or over their block's.
+//! Tiles that are written over their own source, or over that of others.
 
+use super::reference;
 use super::steps::zero_tail;
-use super::{Block, Mover, Store, Tile, reference};
+use super::task::{Block, Store, Tile};
+use super::ways::Moment;
+use super::worker::Worker;
 use crate::arch::Grid;
-use crate::format::Format;
 use crate::format::Half::{self, Keys, Values};
 
-/// When the general way can write a half.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Moment {
-    /// Its rows stay where they are, so as each is read.
-    RowByRow,
-    /// It keeps its own bytes, so once it has been read.
-    AfterItself,
-    AfterBoth,
-}
-
-impl Moment {
-    pub fn choose(from: &Format, to: &Format, half: Half, stays_rows: bool) -> Self {
-        let place = |format: &Format| (format.strides(half).offset, format.tile_span(half));
-        match place(from) == place(to) {
-            true if stays_rows => Self::RowByRow,
-            true => Self::AfterItself,
-            false => Self::AfterBoth,
-        }
-    }
-}
-
-impl Mover<'_> {
+impl Worker<'_> {
     /// # Safety
     ///
     /// The tile must be valid and prepared, and have the same bytes in both formats.
@@ -97,26 +78,48 @@ impl Mover<'_> {
         let stages =
             (0..block.tiles().len()).map(|index| scratch.wrapping_add(index * tokens * route.token_bytes()));
         let staged = || block.tiles().zip(stages.clone());
-        // The keys' rows, and then the values'.
-        let rows = |half: Half, stage: *mut u8| Grid {
-            start: stage.wrapping_add(half as usize * tokens * route.destination[Keys].row_bytes()),
-            stride: route.destination[half].row_bytes(),
-        };
         // SAFETY: each tile has a stage of its own, and nothing is written until all are staged.
         unsafe {
-            if route.is_reference {
-                staged().for_each(|(tile, stage)| reference::read(&tile, stage));
-                return staged().for_each(|(tile, stage)| reference::write(&tile, stage));
-            }
-            for (tile, stage) in staged() {
-                route.halves().iter().for_each(|&half| self.gather(&tile, half, rows(half, stage)));
-            }
+            staged().for_each(|(tile, stage)| self.save(&tile, stage));
             // What was staged last is the likeliest to be in the nearer caches.
-            for (tile, stage) in staged().rev() {
-                for &half in route.halves() {
-                    self.emit(&tile, half, rows(half, stage), tile.destination_start(half));
-                }
+            staged().rev().for_each(|(tile, stage)| self.restore(&tile, stage));
+        }
+    }
+
+    /// Reads a tile whose elements keep their size into `stage`.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and `stage` must be free, with room for its tokens.
+    pub(super) unsafe fn save(&mut self, tile: &Tile, stage: *mut u8) {
+        // SAFETY: the caller vouches for the tile and the stage.
+        unsafe {
+            if tile.route.is_reference {
+                return reference::read(tile, stage);
+            }
+            tile.route.halves().iter().for_each(|&half| self.gather(tile, half, saved(tile, half, stage)));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and [`save`](Self::save) must have filled `stage` for it.
+    pub(super) unsafe fn restore(&mut self, tile: &Tile, stage: *mut u8) {
+        // SAFETY: the caller vouches for the tile and the stage.
+        unsafe {
+            if tile.route.is_reference {
+                return reference::write(tile, stage);
+            }
+            for &half in tile.route.halves() {
+                self.emit(tile, half, saved(tile, half, stage), tile.destination_start(half));
             }
         }
     }
+}
+
+/// A stage holds the keys' rows, and then the values'.
+fn saved(tile: &Tile, half: Half, stage: *mut u8) -> Grid {
+    let sides = &tile.route.destination;
+    let before = half as usize * tile.tokens.len() * sides[Keys].row_bytes();
+    Grid { start: stage.wrapping_add(before), stride: sides[half].row_bytes() }
 }

@@ -4,22 +4,40 @@ use half::{bf16, f16};
 
 use crate::format::{DType, Fp8};
 
-/// `scale` is what an fp8 element is multiplied by to give the value that it stands for.
+/// An 8-bit source is multiplied by `scale`. A wider one is divided by it, if the result has 8 bits.
 pub(super) fn cast(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
     let value = match (from, from.fp8()) {
-        _ if from == to => return bits,
+        _ if from == to && scale == 1.0 => return bits,
         (_, Some(fp8)) => dequantize(bits as u8, fp8, scale),
+        (DType::I8, _) => f32::from(bits as i8) * scale,
         (DType::F16, _) => f16::from_bits(bits as u16).to_f32_const(),
         (DType::Bf16, _) => f32::from_bits(bits << 16),
         _ => f32::from_bits(bits),
     };
+    let value = if from.size() > 1 && to.size() == 1 { value * scale.recip() } else { value };
     match (to, to.fp8()) {
-        (_, Some(fp8)) if from.fp8().is_none() => quantize(value * scale.recip(), fp8).into(),
-        (_, Some(fp8)) if value.is_nan() => bits & u32::from(Fp8::SIGN) | u32::from(fp8.nan_code),
+        (_, Some(fp8)) if value.is_nan() && from.size() == 1 => {
+            bits & u32::from(Fp8::SIGN) | u32::from(fp8.nan_code)
+        }
         (_, Some(fp8)) => quantize(value, fp8).into(),
+        (DType::I8, _) if value.is_nan() => 127,
+        (DType::I8, _) => (value.round_ties_even() as i8).cast_unsigned().into(),
         (DType::F16, _) => f16::from_f32_const(value).to_bits().into(),
         (DType::Bf16, _) => bf16::from_f32_const(value).to_bits().into(),
         _ => value.to_bits(),
+    }
+}
+
+/// The product of two positive numbers. A plan keeps it, so it must not depend on whether the thread that builds the
+/// plan flushes denormals to zero.
+fn product(a: f32, b: f32) -> f32 {
+    let exact = f64::from(a) * f64::from(b);
+    // A denormal's bits count its steps of 2^-149.
+    let steps = exact * 2f64.powi(149);
+    if exact < f32::MIN_POSITIVE.into() {
+        f32::from_bits(steps.round_ties_even() as u32)
+    } else {
+        exact as f32
     }
 }
 
@@ -27,7 +45,7 @@ fn dequantize(code: u8, fp8: Fp8, scale: f32) -> f32 {
     const QUIET_NAN: f32 = f32::from_bits(0x7fc0_0000);
     let magnitude = match code & !Fp8::SIGN {
         _ if code == fp8.nan_code => QUIET_NAN,
-        finite if finite <= fp8.largest_code => magnitude(finite, fp8) * scale,
+        finite if finite <= fp8.largest_code => product(magnitude(finite, fp8), scale),
         next if fp8.has_infinity && next == fp8.largest_code + 1 => f32::INFINITY,
         _ => QUIET_NAN,
     };

@@ -1,56 +1,13 @@
 //! Tiles that are written from other memory.
 
 use super::route::Stage;
-use super::side::Side;
-use super::{Mover, Store, Tile};
-use crate::arch::{Area, Grid, Kernels, LINE, Rows, RowsKernel, ShuffleKernel};
-use crate::format::{Format, Half};
-use crate::pattern::Pattern;
-use crate::tuning::MAX_TRANSPOSED_STRIDE;
+use super::task::{Store, Tile};
+use super::ways::Streamer;
+use super::worker::Worker;
+use crate::arch::{Area, Grid, Rows};
+use crate::format::Half;
 
-/// The way that a route's keys, or its values, are written from other memory.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Outlet {
-    /// Whether a shuffle may read the source's own rows.
-    pub reads_source: bool,
-    /// The tokens that are emitted at a time. Smaller source blocks that hold whole patches need no gathering.
-    tokens: usize,
-    streamer: Option<Streamer>,
-}
-
-/// A kernel with streaming stores of its own. Without one, a finished image is drained, at any alignment.
-#[derive(Clone, Copy, Debug)]
-enum Streamer {
-    Shuffle(ShuffleKernel),
-    Copy(RowsKernel),
-}
-
-impl Outlet {
-    pub fn choose(
-        kernels: &Kernels,
-        from: &Format,
-        source: &Side,
-        destination: &Side,
-        only_copies: bool,
-    ) -> Self {
-        let is_too_tall =
-            destination.arrangement.pattern == Pattern::TRANSPOSED && source.stride > MAX_TRANSPOSED_STRIDE;
-        let holds_patches = from.shape().block_size.is_multiple_of(destination.patch_tokens());
-        let streamer = match kernels.streaming {
-            _ if !destination.is_rows() => {
-                destination.shuffle.and_then(|shuffle| shuffle.stream).map(Streamer::Shuffle)
-            }
-            Some(streaming) if only_copies && destination.row_bytes().is_multiple_of(LINE) => {
-                Some(Streamer::Copy(streaming.copy))
-            }
-            _ => None,
-        };
-        let tokens = if only_copies && holds_patches { from.shape().block_size } else { usize::MAX };
-        Self { reads_source: !is_too_tall, tokens, streamer }
-    }
-}
-
-impl Mover<'_> {
+impl Worker<'_> {
     /// # Safety
     ///
     /// The tile must be valid and prepared, and apart from its source. If it streams, no other may touch what it

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use super::side::Side;
-use super::{Store, Task};
+use super::task::{Store, Task};
 use crate::arch::Runs;
 use crate::format::{Format, Half};
-use crate::tuning::FETCH_FROM_TOKENS;
+use crate::tuning::{FETCH_FROM_TOKENS, FETCH_RUNS};
 
 /// Names what `task` will read, and what it will write through the caches without reading it.
 pub fn wanted(task: &Task, mut want: impl FnMut(Runs)) {
-    let (tile, heads, writes_cached) = match task {
-        Task::InPlace { first, heads } => (first, *heads, false),
-        Task::OutOfPlace { first, heads, store } => (first, *heads, *store == Store::Cached),
+    let (tile, heads, reads, writes_cached) = match task {
+        Task::InPlace { first, heads } => (first, *heads, true, false),
+        Task::OutOfPlace { first, heads, store } => (first, *heads, true, *store == Store::Cached),
+        Task::Save { tile, .. } => (tile, 1, true, false),
+        Task::Restore { tile, .. } => (tile, 1, false, true),
         Task::Regroup(block) => {
             let size = block.route.to.dtype().size();
             for span in &block.spans[..1 + usize::from(block.spans[0] != block.spans[1])] {
@@ -29,7 +31,7 @@ pub fn wanted(task: &Task, mut want: impl FnMut(Runs)) {
     if tile.live < FETCH_FROM_TOKENS {
         return;
     }
-    for segment in tile.segments() {
+    for segment in tile.segments().take(if reads { FETCH_RUNS } else { 0 }) {
         let start = |half| tile.source_start(half, segment.block);
         tiles(&route.from, &route.source, start, segment.tokens, heads, &mut want);
     }
@@ -99,14 +101,14 @@ mod tests {
                 forms.into_iter().flat_map(|to| [Layout::Plain, Layout::Vec, Layout::Amx].map(|l| (to, l)))
             {
                 let from = to.with_layout(layout).unwrap();
-                let route = &Route::new(&KERNELS, false, from, to, Default::default());
+                let route = &Route::new(&KERNELS, false, from, to, Default::default()).unwrap();
                 let memory = [std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), from.elements()); 2];
                 let tokens = block_size - 64..block_size;
                 let first = Tile {
                     route,
                     cut: &route.out_of_place,
                     source: memory,
-                    source_blocks: Some(&[1]),
+                    source_tokens: &crate::Tokens::blocks(&[1]),
                     source_head: 1,
                     first: tokens.start,
                     live: 64,
@@ -123,7 +125,7 @@ mod tests {
                 for (half, head) in [1, 2].into_iter().flat_map(|head| Half::BOTH.map(|half| (half, head))) {
                     for token in tokens.clone() {
                         let at = |channel| {
-                            from.tile_offset(half, 1, head) + from.offset_in_tile(half, token, channel)
+                            from.tile_start(half, 1, head) + from.offset_in_tile(half, token, channel)
                         };
                         read.extend((0..shape.channels(half)).map(at));
                     }

@@ -1,7 +1,7 @@
 //! The reference: each layout's formula in a loop, with none of the vector machinery.
 
-use super::Tile;
 use super::numbers::cast;
+use super::task::Tile;
 use crate::format::Half;
 
 /// Reads the tile's live elements into `stage`, in the destination's type.
@@ -25,7 +25,7 @@ pub(super) unsafe fn read(tile: &Tile, stage: *mut u8) {
                     unsafe {
                         let bits =
                             load(start.add(from.offset_in_tile(half, token, origin) * from_size), from_size);
-                        let bits = cast(bits, from.dtype(), to.dtype(), scale);
+                        let bits = scale.map_or(bits, |scale| cast(bits, from.dtype(), to.dtype(), scale));
                         store(staged(tile, stage, half, index, channel), to_size, bits);
                     }
                 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::change::{Caster, Change};
-use super::in_place::Moment;
-use super::out_of_place::Outlet;
 use super::schedule::{Geometry, Schedule};
 use super::side::Side;
+use super::ways::{Moment, Outlet};
+use crate::Result;
 use crate::arch::{Kernels, LINE};
 use crate::format::{Format, Half};
 use crate::pattern::Direction;
@@ -23,7 +23,7 @@ pub struct Route {
     /// Whether the reference moves the tiles, and no kernel does.
     pub(super) is_reference: bool,
     pub(super) kernels: &'static Kernels,
-    pub(super) casters: Vec<[Caster; 2]>,
+    pub(super) caster: Option<Caster>,
     /// Whether gathering each half would only copy the source's rows.
     pub(super) only_copies: [bool; 2],
     pub(super) source: [Side; 2],
@@ -65,38 +65,37 @@ impl Route {
         from: Format,
         to: Format,
         change: Change,
-    ) -> Self {
+    ) -> Result<Self> {
         let source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
         let destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
         let block_size = to.shape().block_size;
         let is_chunked = !to.is_packed() || block_size > WHOLE_TILE_TOKENS;
         // Only rows that stay where they are can be cut up in place.
-        let [in_place, out_of_place] = [from.same_rows(&to), is_chunked]
+        let [in_place, out_of_place] = [!to.is_packed() && from.same_places(&to), is_chunked]
             .map(|divisible| if divisible { block_size.min(CHUNK_TOKENS) } else { block_size });
         let [keys, values] = destination.map(|side| side.row_bytes());
         let gathered = if to.is_packed() { keys.max(values) } else { 0 };
         let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
-        let only_copies = Half::BOTH.map(|half| {
-            source[half].is_rows() && from.dtype() == to.dtype() && change.rotary(half).is_none()
-        });
+        let only_copies =
+            Half::BOTH.map(|half| source[half].is_rows() && !change.casts() && change.rotary(half).is_none());
         let outlets = Half::BOTH
             .map(|half| Outlet::choose(kernels, &from, &source[half], &destination[half], only_copies[half]));
         let goes_straight = out_of_place == block_size && outlets.iter().all(|outlet| outlet.reads_source);
         let schedule = |in_place| {
             let geometry = Geometry::new(&from, &to, source, destination, in_place);
-            geometry.filter(|_| !is_reference && change.rotary.is_none()).map(Schedule::of)
+            geometry.filter(|_| !is_reference && change.only_moves()).map(Schedule::of)
         };
-        Self {
+        Ok(Self {
             in_place: Cut::new(in_place, [keys, values, 0, 0], schedule(true)),
             out_of_place: Cut::new(
                 out_of_place,
                 [keys, values, gathered, uncast],
                 if goes_straight { schedule(false) } else { None },
             ),
-            casters: Caster::all(kernels, from.dtype(), to.dtype(), &change),
-            is_identity: from == to && change.rotary.is_none(),
-            waits_for_the_core: (to.dtype().size() == 1 && from.dtype() != to.dtype())
+            caster: Caster::new(kernels, from.dtype(), to.dtype(), &change)?,
+            is_identity: from == to && change.only_moves(),
+            waits_for_the_core: (to.dtype().size() == 1 && change.casts())
                 || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
             moments: Half::BOTH.map(|half| {
                 Moment::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
@@ -110,7 +109,7 @@ impl Route {
             only_copies,
             source,
             destination,
-        }
+        })
     }
 
     /// In place, block ids name blocks of this size.

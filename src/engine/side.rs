@@ -22,14 +22,7 @@ impl Side {
     pub fn new(kernels: &Kernels, format: &Format, half: Half, direction: Direction) -> Self {
         let (tokens, channels, size) =
             (format.shape().block_size, format.shape().channels(half), format.dtype().size());
-        let pattern = Pattern::of(format.layout().row(), size)[half];
-        let (columns, rows) =
-            if pattern.columns == Axis::Tokens { (tokens, channels) } else { (channels, tokens) };
-        let stride = match pattern.width {
-            _ if !format.is_packed() => format.strides(half).token,
-            Some(width) => width * rows,
-            None => columns * pattern.group,
-        };
+        let (pattern, stride) = format.pattern(half);
         let arrangement = Arrangement { pattern, direction, size };
         let fits = |shuffle: &&Shuffle| {
             shuffle.arrangement == arrangement

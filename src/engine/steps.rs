@@ -5,15 +5,15 @@
 
 use std::ops::Range;
 
-use super::change::of_head;
 use super::route::Stage;
 use super::side::Side;
-use super::{Mover, Tile};
+use super::task::Tile;
+use super::worker::Worker;
 use crate::arch::{Area, Grid, Rows, rotary};
 use crate::format::Half;
 use crate::pattern::Axis;
 
-impl Mover<'_> {
+impl Worker<'_> {
     /// Fills `to` with a row for each of the tile's tokens, in the destination's type.
     ///
     /// # Safety
@@ -56,8 +56,8 @@ impl Mover<'_> {
         let route = tile.route;
         // SAFETY: the kernels are the route's, each gets rows of its own type, and a change's rotary size suits the keys.
         unsafe {
-            if let Some(casters) = of_head(&route.casters, tile.source_head) {
-                casters[half].run(&rows, &mut self.traffic);
+            if let Some(caster) = &route.caster {
+                caster.run(half, tile.source_head, &rows, &mut self.traffic);
                 (rows.from, rows.bytes) = (rows.to, route.destination[half].row_bytes());
             }
             if let Some((order, rotating)) = route.change.rotary(half) {

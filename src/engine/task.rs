@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Cut, Route};
+use super::route::{Cut, Route};
 use crate::arch::Grid;
 use crate::format::{Format, Half, Shape, Spans};
+use crate::request::Tokens;
 
 /// The keys' buffer and the values' buffer, which may be the same.
 type Buffers = [*mut [u8]; 2];
@@ -17,6 +18,10 @@ pub enum Task<'a> {
     OutOfPlace { first: Tile<'a>, heads: usize, store: Store },
     /// Tiles that are written over each other's sources.
     Regroup(Block<'a>),
+    /// Reads a tile whose elements keep their size into the scratch, which counts as rows of one token.
+    Save { tile: Tile<'a>, row: usize },
+    /// Writes a tile that was saved.
+    Restore { tile: Tile<'a>, row: usize },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +42,8 @@ pub struct Tile<'a> {
     /// The route's, for the kind of task. Unless the tile is regrouped, it has no more tokens than this.
     pub cut: &'a Cut,
     pub source: Buffers,
-    /// The source's blocks in token order; `None` for 0, 1, 2 and so on.
-    pub source_blocks: Option<&'a [usize]>,
+    /// Each live token has a place there.
+    pub source_tokens: &'a Tokens<'a>,
     pub source_head: usize,
     /// Where the first token is in the source's token order.
     pub first: usize,
@@ -73,6 +78,7 @@ impl<'a> Task<'a> {
     pub(super) fn route(&self) -> &'a Route {
         match self {
             Self::InPlace { first, .. } | Self::OutOfPlace { first, .. } => first.route,
+            Self::Save { tile, .. } | Self::Restore { tile, .. } => tile.route,
             Self::Regroup(block) => block.route,
         }
     }
@@ -99,16 +105,11 @@ impl Tile<'_> {
     }
 
     pub(super) fn segments(&self) -> impl Iterator<Item = Segment> {
-        let block_size = self.route.from.shape().block_size;
-        let (mut position, mut start, mut done) = (self.first / block_size, self.first % block_size, 0);
-        std::iter::from_fn(move || {
-            let len = (self.live - done).min(block_size - start);
-            (len > 0).then(|| {
-                let block = self.source_blocks.map_or(position, |ids| ids[position]);
-                let segment = Segment { block, tokens: start..start + len, done };
-                (position, start, done) = (position + 1, 0, done + len);
-                segment
-            })
+        let runs =
+            self.source_tokens.runs(self.first..self.first + self.live, self.route.from.shape().block_size);
+        runs.scan(0, |before, (block, tokens)| {
+            let done = std::mem::replace(before, *before + tokens.len());
+            Some(Segment { block, tokens, done })
         })
     }
 
@@ -140,8 +141,7 @@ impl Tile<'_> {
 
 /// Every pointer into a cache is made here, and kernels stay within the tile that it starts.
 fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
-    let (offset, size, shape) =
-        (format.tile_offset(half, block, head), format.dtype().size(), format.shape());
+    let (offset, size, shape) = (format.tile_start(half, block, head), format.dtype().size(), format.shape());
     debug_assert!(block < shape.blocks && head < shape.heads, "tile ({block}, {head}) is not in {shape:?}");
     debug_assert!(
         (offset + format.tile_span(half)) * size <= buffers[half].len(),
@@ -162,7 +162,7 @@ impl<'a> Block<'a> {
                 route: self.route,
                 cut: &self.route.in_place,
                 source: self.cache,
-                source_blocks: None,
+                source_tokens: &Tokens::IN_ORDER,
                 source_head: head,
                 first: block * block_size,
                 live: self.live.saturating_sub(position * block_size).min(block_size),

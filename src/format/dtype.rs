@@ -32,25 +32,30 @@ pub enum DType {
     F8E4M3Fnuz,
     /// 8-bit e5m2fnuz: no infinities or negative zero, largest value 57,344.
     F8E5M2Fnuz,
+    /// A signed 8-bit number, as TensorRT-LLM and ONNX Runtime quantise a cache.
+    I8,
 }
 
-/// An 8-bit float. Without its sign bit, its codes count upwards from zero.
+/// The encoding of an 8-bit float, from [`DType::fp8`]. Without its sign bit, its codes count upwards from zero.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Fp8 {
+    /// The bits of the mantissa.
     pub mantissa_bits: i32,
-    /// Of the smallest normal value.
+    /// The exponent of the smallest normal value.
     pub least_exponent: i32,
-    /// Of the largest finite value.
+    /// The code of the largest finite value.
     pub largest_code: u8,
+    /// Whether the code after that is infinity.
     pub has_infinity: bool,
-    /// [`SIGN`](Self::SIGN) in a type that has no negative zero.
+    /// The NaN that casts give. It is the sign bit alone in a type that has no negative zero.
     pub nan_code: u8,
 }
 
 impl Fp8 {
-    pub const SIGN: u8 = 0x80;
+    pub(crate) const SIGN: u8 = 0x80;
 
-    pub const fn has_negative_zero(self) -> bool {
+    pub(crate) const fn has_negative_zero(self) -> bool {
         self.nan_code != Self::SIGN
     }
 }
@@ -68,12 +73,13 @@ impl DType {
         Self::Bits32,
         Self::F8E4M3Fnuz,
         Self::F8E5M2Fnuz,
+        Self::I8,
     ];
 
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz | Self::Bits8 => 1,
+            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz | Self::I8 | Self::Bits8 => 1,
             Self::F16 | Self::Bf16 | Self::Bits16 => 2,
             Self::F32 | Self::Bits32 => 4,
         }
@@ -92,10 +98,12 @@ impl DType {
             Self::Bits32 => "bits32",
             Self::F8E4M3Fnuz => "fp8-e4m3fnuz",
             Self::F8E5M2Fnuz => "fp8-e5m2fnuz",
+            Self::I8 => "int8",
         }
     }
 
-    pub(crate) const fn fp8(self) -> Option<Fp8> {
+    /// How it is encoded, if it is an 8-bit float.
+    pub const fn fp8(self) -> Option<Fp8> {
         let (mantissa_bits, least_exponent, largest_code, has_infinity, nan_code) = match self {
             Self::F8E4M3 => (3, -6, 0x7e, false, 0x7f),
             Self::F8E5M2 => (2, -14, 0x7b, true, 0x7e),
@@ -120,7 +128,7 @@ crate::error::display_and_parse_by_name!(DType, "element type");
 
 /// A Rust type whose slices can hold a cache.
 ///
-/// `f16`, `bf16` and `f32` hold their own [`DType`]. `u8`, `u16` and `u32` hold the bits of any type of
+/// `f16`, `bf16`, `f32` and `i8` hold their own [`DType`]. `u8`, `u16` and `u32` hold the bits of any type of
 /// their size, which is how fp8 is passed.
 ///
 /// ```
@@ -145,4 +153,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f16 => F16, bf16 => Bf16, f32 => F32, u8 => Bits8, u16 => Bits16, u32 => Bits32);
+elements!(f16 => F16, bf16 => Bf16, f32 => F32, i8 => I8, u8 => Bits8, u16 => Bits16, u32 => Bits32);

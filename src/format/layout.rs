@@ -51,27 +51,9 @@ impl Layout {
     }
 
     /// The panel width, if it is not all the columns, and the group.
-    pub(crate) fn panels(self, half: Half, dtype: DType) -> (Option<usize>, usize) {
+    fn panels(self, half: Half, dtype: DType) -> (Option<usize>, usize) {
         let panels = [self.row().keys, self.row().values][half];
         (panels.width, panels.group.rows(dtype.size()))
-    }
-
-    /// The definition of every packed layout: where an element lies among a tile's keys or values.
-    pub(super) fn packed_offset(
-        self,
-        dtype: DType,
-        shape: &Shape,
-        half: Half,
-        token: usize,
-        channel: usize,
-    ) -> usize {
-        let (n, columns, k, depth) = match half {
-            Half::Keys => (token, shape.block_size, channel, shape.key_dim),
-            Half::Values => (channel, shape.value_dim, token, shape.block_size),
-        };
-        let (width, group) = self.panels(half, dtype);
-        let width = width.unwrap_or(columns);
-        (n / width) * width * depth + (k / group) * width * group + (n % width) * group + k % group
     }
 
     /// Checks that a packed layout can hold such a cache.

@@ -12,10 +12,10 @@ pub use dtype::{DType, Element, Fp8};
 pub use layout::Layout;
 pub(crate) use region::Region;
 pub use rotary::Rotary;
-pub(crate) use shape::Half;
-pub use shape::{Order, Shape, Strides};
+pub use shape::{Half, Order, Shape, Strides};
 pub(crate) use span::Spans;
 
+use crate::pattern::Pattern;
 use crate::{Error, Result};
 use region::Axis;
 
@@ -156,6 +156,53 @@ impl Format {
         self.ends[0].max(self.ends[1])
     }
 
+    /// Where one head's keys or values start in one block, in elements from the start of the buffer that holds them.
+    ///
+    /// In a packed layout they fill the next `block_size * dim` elements, where `dim` is their number of channels.
+    ///
+    /// # Errors
+    ///
+    /// The format has no such block, head or half.
+    #[inline]
+    pub fn tile_offset(&self, half: Half, block: usize, head: usize) -> Result<usize> {
+        self.element_offset(half, block, head, 0, 0)
+    }
+
+    /// Where one element lies, counted likewise. `token` counts within the block.
+    ///
+    /// ```
+    /// # use kvpack::*;
+    /// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+    /// let format = Format::fused(DType::Bf16, shape, Order::HeadMajor)?.with_layout(Layout::Amx)?;
+    /// let tile = format.tile_offset(Half::Keys, 3, 1)?;
+    /// assert_eq!(format.element_offset(Half::Keys, 3, 1, 5, 1)?, tile + 5 * 2 + 1);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The format has no such block, head, token or channel.
+    #[inline]
+    pub fn element_offset(
+        &self,
+        half: Half,
+        block: usize,
+        head: usize,
+        token: usize,
+        channel: usize,
+    ) -> Result<usize> {
+        let Shape { blocks, heads, block_size, .. } = self.shape;
+        let channels = (["key channel", "value channel"][half], channel, self.shape.channels(half));
+        for (axis, index, len) in
+            [("block", block, blocks), ("head", head, heads), ("token", token, block_size), channels]
+        {
+            if index >= len {
+                return Err(Error::IndexOutOfRange { axis, index, len });
+            }
+        }
+        Ok(self.tile_start(half, block, head) + self.offset_in_tile(half, token, channel))
+    }
+
     fn new(dtype: DType, shape: Shape, buffers: usize, mut plain: [Strides; 2]) -> Result<Self> {
         shape.validate()?;
         // An axis of length 1 has no meaningful stride. Zeroing it makes equal formats compare equal.
@@ -204,9 +251,9 @@ impl Format {
         self.layout != Layout::Plain
     }
 
-    /// Whether both are plain, with every row in the same place.
-    pub(crate) fn same_rows(&self, other: &Self) -> bool {
-        (self.layout, other.layout) == (Layout::Plain, Layout::Plain) && self.plain == other.plain
+    /// Whether each element has the same offset in both, which must have one shape.
+    pub(crate) fn same_places(&self, other: &Self) -> bool {
+        (self.layout, self.strides) == (other.layout, other.strides)
     }
 
     pub(crate) fn buffers(&self) -> usize {
@@ -233,8 +280,9 @@ impl Format {
         }
     }
 
-    /// Where one head's keys or values start in one block.
-    pub(crate) fn tile_offset(&self, half: Half, block: usize, head: usize) -> usize {
+    /// [`tile_offset`](Self::tile_offset), unchecked.
+    #[inline]
+    pub(crate) fn tile_start(&self, half: Half, block: usize, head: usize) -> usize {
         let strides = &self.strides[half];
         strides.offset + block * strides.block + head * strides.head
     }
@@ -245,11 +293,19 @@ impl Format {
     }
 
     /// Where an element lies, counted from [`tile_offset`](Self::tile_offset).
+    #[inline]
     pub(crate) fn offset_in_tile(&self, half: Half, token: usize, channel: usize) -> usize {
-        match self.layout {
-            Layout::Plain => token * self.strides[half].token + channel,
-            packed => packed.packed_offset(self.dtype, &self.shape, half, token, channel),
-        }
+        let (pattern, stride) = self.pattern(half);
+        let (strides, elements) = pattern.locate(token, channel);
+        strides * stride + elements
+    }
+
+    /// How a tile's keys or values are arranged, and that pattern's stride in elements.
+    #[inline]
+    pub(crate) fn pattern(&self, half: Half) -> (Pattern, usize) {
+        let pattern = Pattern::of(self.layout.row(), self.dtype.size())[half];
+        let dense = pattern.stride(self.shape.block_size, self.shape.channels(half));
+        (pattern, if self.is_packed() { dense } else { self.strides[half].token })
     }
 }
 

@@ -80,19 +80,27 @@ impl Region {
     /// can still lie outside it.
     pub(crate) fn cover(&self, other: &Self) -> Self {
         let (low, high) = if self.start <= other.start { (self, other) } else { (other, self) };
-        let stride = greatest_common_divisor(low.outermost().1, high.outermost().1);
+        let [low_steps, high_steps] = [low.steps_beside(high), high.steps_beside(low)];
+        let stride = greatest_common_divisor(low_steps.1, high_steps.1);
         if let Some(skipped) = (high.start - low.start).checked_div(stride) {
             let [count, high_count] =
-                [low, high].map(Self::outermost).map(|(count, own)| (count - 1) * own / stride + 1);
-            let folded = Self { start: high.start - skipped * stride, ..high.step(0) };
-            let mut cover = low.step(0).cover(&folded);
-            if cover.span < stride {
+                [low_steps, high_steps].map(|(count, own, _)| (count - 1) * own / stride + 1);
+            let folded = Self { start: high.start - skipped * stride, ..high_steps.2 };
+            let mut cover = low_steps.2.cover(&folded);
+            if cover.span < stride && cover.depth < cover.axes.len() {
                 let count = count.max(skipped + high_count);
                 cover.axes[cover.depth] = (count, stride);
                 return Self { span: cover.span + (count - 1) * stride, depth: cover.depth + 1, ..cover };
             }
         }
         Self { span: low.end().max(high.end()) - low.start, depth: 0, ..*low }
+    }
+
+    /// The count, the stride and the first step of its outermost axis. If it fits within a step of `other`, it is taken
+    /// as one such step, like a layer of one head beside a layer of several.
+    fn steps_beside(&self, other: &Self) -> (usize, usize, Self) {
+        let (count, stride) = self.outermost();
+        if self.span <= other.outermost().1 { (1, 0, *self) } else { (count, stride, self.step(0)) }
     }
 
     fn spans_meet(&self, other: &Self) -> bool {

@@ -131,9 +131,16 @@ impl Strides {
 }
 
 /// The keys or the values of a cache. It indexes arrays that have an entry for each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Half {
+///
+/// ```
+/// # use kvpack::*;
+/// assert_eq!([192, 128][Half::Values], 128);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    /// The keys, or the whole of a latent cache.
     Keys,
+    /// The values.
     Values,
 }
 

@@ -23,7 +23,7 @@ impl Format {
         let rows = blocks * heads * shape.block_size;
         let hull = |half| {
             let strides = self.strides(half);
-            let end = self.tile_offset(half, blocks - 1, heads - 1) + self.tile_span(half);
+            let end = self.tile_start(half, blocks - 1, heads - 1) + self.tile_span(half);
             let buffer = if self.buffers() == 2 { half } else { Half::Keys };
             let stride = if blocks < shape.blocks { blocks * strides.block } else { 0 };
             Span { buffer, start: strides.offset, len: end - strides.offset, stride }

@@ -1,6 +1,8 @@
 //! The memory of a cache.
 
 use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::{slice_from_raw_parts_mut, without_provenance_mut};
 
 use crate::format::{DType, Element, Format, Half};
 use crate::{Error, Result};
@@ -49,9 +51,16 @@ impl Memory {
         }
     }
 
+    /// Addresses that are only compared.
+    pub fn at(buffers: &[Range<usize>]) -> Self {
+        let slice =
+            |range: &Range<usize>| slice_from_raw_parts_mut(without_provenance_mut(range.start), range.len());
+        let keys = slice(buffers.first().unwrap_or(&(0..0)));
+        Self { count: buffers.len(), ..Self::raw(keys, buffers.get(1).map(slice)) }
+    }
+
     fn typed<T: Element>(keys: *mut [T], values: Option<*mut [T]>) -> Self {
-        let bytes =
-            |slice: *mut [T]| std::ptr::slice_from_raw_parts_mut(slice.cast(), slice.len() * size_of::<T>());
+        let bytes = |slice: *mut [T]| slice_from_raw_parts_mut(slice.cast(), slice.len() * size_of::<T>());
         let element = Some((T::DTYPE, std::any::type_name::<T>()));
         Self { element, ..Self::raw(bytes(keys), values.map(bytes)) }
     }
@@ -87,7 +96,25 @@ impl Memory {
     }
 }
 
-impl Buffer<'_> {
+impl<'a> Buffer<'a> {
+    /// Bytes that hold a cache of any element type, such as a `Vec<u8>` or a mapped file.
+    ///
+    /// `values` is the second buffer of a format with two. Each must start at a multiple of the element's size, which is
+    /// checked when it is used.
+    ///
+    /// ```
+    /// # use kvpack::*;
+    /// let format = Format::fused(DType::F32, Shape::unpaged(64, 2, 64), Order::HeadMajor)?;
+    /// let (received, mut cache) = (vec![0u8; 4 * format.elements()], vec![0u8; 4 * format.elements()]);
+    /// let plan = Plan::pack(format, Layout::Vec)?;
+    /// plan.run(Buffer::from_bytes(&received, None), BufferMut::from_bytes(&mut cache, None), &[0])?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn from_bytes(keys: &'a [u8], values: Option<&'a [u8]>) -> Self {
+        // SAFETY: the slices are initialised, and stay borrowed for as long as the buffer.
+        unsafe { Self::from_raw(keys, values.map(std::ptr::from_ref)) }
+    }
+
     /// Memory that no slice can describe, such as a view of another language's tensor.
     ///
     /// `values` is the second buffer of a format with two. Lengths are in bytes.
@@ -96,13 +123,20 @@ impl Buffer<'_> {
     ///
     /// Each pointer and length must lie within one allocation. For the buffer's lifetime, the elements of the
     /// format that it is used with must be readable, and those in the requested blocks must be initialised and
-    /// written by nothing else. A slot mapping uses only its own slots. Buffers of one job may interleave: the job checks them for overlap.
+    /// written by nothing else. A side that is listed by slots uses only those slots. Buffers of one job may
+    /// interleave: the job checks them for overlap.
     pub unsafe fn from_raw(keys: *const [u8], values: Option<*const [u8]>) -> Self {
         Self(Memory::raw(keys.cast_mut(), values.map(|values| values.cast_mut())), PhantomData)
     }
 }
 
-impl BufferMut<'_> {
+impl<'a> BufferMut<'a> {
+    /// Bytes that hold a cache of any element type, as for [`Buffer::from_bytes`].
+    pub fn from_bytes(keys: &'a mut [u8], values: Option<&'a mut [u8]>) -> Self {
+        // SAFETY: the slices are initialised, and stay exclusively borrowed for as long as the buffer.
+        unsafe { Self::from_raw(keys, values.map(std::ptr::from_mut)) }
+    }
+
     /// Memory that no slice can describe, such as one of several layers that interleave in an allocation.
     ///
     /// # Safety

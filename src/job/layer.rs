@@ -1,16 +1,16 @@
 //! One layer's share of a job, checked and ready to run.
 
 use super::buffer::Memory;
-use super::request::{Checked, Request};
 use crate::format::{Format, Half, Region};
 use crate::plan::{Plan, Unit};
+use crate::request::{Moves, Request};
 use crate::{Error, Result};
 
 /// A plan, its memory and a request, all known to suit each other.
 #[derive(Debug)]
 pub(super) struct Layer<'a> {
     pub plan: &'a Plan,
-    pub request: Checked<'a>,
+    pub moves: Moves<'a>,
     pub source: Memory,
     pub destination: Memory,
     /// `None` out of place.
@@ -46,15 +46,15 @@ impl<'a> Layer<'a> {
             destination.check_type(plan.destination().dtype(), written)?;
         }
         destination.check_bounds(plan.destination(), written)?;
-        let request = match previous {
+        let moves = match previous {
             Some(last) if std::ptr::eq(last.plan, plan) && last.unit.is_some() == unit.is_some() => {
-                last.request.clone()
+                last.moves.clone()
             }
-            _ => request.check(plan, unit.is_some())?,
+            _ => plan.moves(request, unit)?,
         };
         let (parts_before, bytes_before) =
             previous.map_or((0, 0), |last| (last.parts_end(), last.bytes_end()));
-        Ok(Self { plan, request, source, destination, unit, index, parts_before, bytes_before })
+        Ok(Self { plan, moves, source, destination, unit, index, parts_before, bytes_before })
     }
 
     /// The parts of this layer and those before it. Each writes memory of its own, so no sum overflows.

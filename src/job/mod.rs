@@ -1,40 +1,42 @@
 //! Running plans: checking memory and requests, and walking the tiles.
 
-mod blocks;
 mod buffer;
 #[cfg(feature = "rayon")]
 mod claims;
+mod dry_run;
 mod layer;
+mod layers;
 mod occupied;
-pub mod outline;
 mod piece;
-mod repeats;
-mod request;
 #[cfg(feature = "rayon")]
 mod threads;
 mod walk;
 
 pub use buffer::{Buffer, BufferMut};
+pub use dry_run::DryRun;
 pub use piece::Piece;
-pub use request::Request;
 
+use crate::Result;
 use crate::engine::Scratch;
 use crate::plan::Plan;
-use crate::{Error, Result};
+use crate::request::Request;
 use buffer::Memory;
-use layer::{Footprint, Layer};
-use occupied::Occupied;
+use layer::Layer;
+use layers::Layers;
 use piece::Shared;
 
 impl Plan {
-    /// Converts the requested blocks of `cache` where they lie.
+    /// Converts the requested blocks of `cache` where they lie, or moves tokens within it.
+    ///
+    /// Where the request's two sides differ, every token is read before any is written. That needs formats in which each
+    /// tile has the same bytes and, if a side is by slots, the same order.
     ///
     /// A typed slice is checked against the source's element type.
     ///
     /// # Errors
     ///
-    /// As for [`run`](Self::run), or the plan [cannot run in place](Self::can_run_in_place), or the request moves
-    /// tokens to other blocks or slots.
+    /// As for [`run`](Self::run), or the plan [cannot run in place](Self::can_run_in_place), or the formats do
+    /// not allow such a move.
     pub fn run_in_place<'a>(
         &self,
         cache: impl Into<BufferMut<'a>>,
@@ -89,12 +91,7 @@ impl Plan {
 #[derive(Debug)]
 #[must_use = "a job does nothing until it is run"]
 pub struct Job<'a> {
-    request: Request<'a>,
-    layers: Vec<Layer<'a>>,
-    /// Repeats count too, so that an error names layers as the caller does.
-    added: usize,
-    written: Occupied,
-    read: Occupied,
+    layers: Layers<'a>,
     /// Enough for any of the layers, so that running them cannot fail.
     scratch: Scratch,
 }
@@ -102,8 +99,7 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     /// A job with no layers yet.
     pub fn new(request: impl Into<Request<'a>>) -> Self {
-        let (written, read, scratch) = Default::default();
-        Self { request: request.into(), layers: Vec::new(), added: 0, written, read, scratch }
+        Self { layers: Layers::new(request.into()), scratch: Scratch::default() }
     }
 
     /// Adds what [`Plan::run_in_place`] would do.
@@ -132,7 +128,7 @@ impl<'a> Job<'a> {
     /// Does the work on the calling thread.
     pub fn run(mut self) {
         // SAFETY: the job holds the borrows, `add_layer` refused any overlap, and this uses the job up.
-        unsafe { piece::run(&self.layers, piece::WHOLE, &mut self.scratch) }
+        unsafe { piece::run(&self.layers.all, piece::WHOLE, &mut self.scratch) }
     }
 
     /// Cuts the work across layers, blocks and heads, for the caller's own threads.
@@ -140,28 +136,12 @@ impl<'a> Job<'a> {
     /// There is at least one piece, and fewer than `at_most` where the job is too small to gain from more.
     #[must_use = "the job is not done until every piece has run"]
     pub fn split(self, at_most: usize) -> Vec<Piece<'a>> {
-        piece::split(Shared::new(self.layers, self.scratch), at_most)
+        piece::split(Shared::new(self.layers.all, self.scratch), at_most)
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {
-        let layer = Layer::new(plan, source, destination, &self.request, self.added, self.layers.last())?;
-        let Footprint { written, read } = layer.footprint()?;
-        for (regions, occupied) in [(&written, &self.written), (&written, &self.read), (&read, &self.written)]
-        {
-            for region in regions.iter().flatten() {
-                let Some(other) = occupied.find(region)?.map(|at| &self.layers[at]) else { continue };
-                if !layer.repeats(other) {
-                    return Err(Error::OverlappingBuffers { layer: layer.index, other: other.index });
-                }
-                self.added += 1;
-                return Ok(());
-            }
-        }
-        self.scratch.reserve(layer.scratch_bytes())?;
-        written.into_iter().flatten().for_each(|region| self.written.insert(region, self.layers.len()));
-        read.into_iter().flatten().for_each(|region| self.read.insert(region, self.layers.len()));
-        self.layers.push(layer);
-        self.added += 1;
-        Ok(())
+        self.layers
+            .add(plan, source, destination, |layer| self.scratch.reserve(layer.scratch_bytes()))
+            .map(drop)
     }
 }

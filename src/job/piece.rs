@@ -119,6 +119,7 @@ pub(super) unsafe fn run(
             if !own.is_empty() {
                 // SAFETY: `Layer::new` checked that the buffers hold their formats and that the request is within
                 // them. Different parts write different bytes, and a run of slots that streams settles before the next.
+                // Within one cache, the moves know whether the blocks that are read and written are apart.
                 layer.walk(own, bytes, |task| unsafe { mover.push(task) });
             }
         }

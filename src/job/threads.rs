@@ -20,7 +20,7 @@ impl Job<'_> {
     /// on. The helpers start on first use and last as long as the calling thread. The bytes are the same for
     /// any count.
     pub fn run_on_threads(self, threads: usize) {
-        let threads = threads.min(piece::worthwhile(&self.layers));
+        let threads = threads.min(piece::worthwhile(&self.layers.all));
         if threads <= 1 {
             return self.run();
         }
@@ -30,8 +30,8 @@ impl Job<'_> {
         match team.helpers(threads - 1) {
             None => self.run(),
             Some(pool) => {
-                let claims = Claims::new(piece::parts(&self.layers), threads);
-                let job = Shared::new(self.layers, self.scratch);
+                let claims = Claims::new(piece::parts(&self.layers.all), threads);
+                let job = Shared::new(self.layers.all, self.scratch);
                 // SAFETY: the claims hand out each part once.
                 let work = || unsafe { job.run(std::iter::from_fn(|| claims.next())) };
                 pool.in_place_scope(|scope| {

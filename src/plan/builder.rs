@@ -60,7 +60,7 @@ impl PlanBuilder {
     ///
     /// Layers whose scales differ each take a plan of their own.
     pub fn cast_by_head(self, casts: impl IntoIterator<Item = Cast>) -> Self {
-        Self { casts: Casts::ByHead(casts.into_iter().collect()), ..self }
+        Self { casts: Casts::by_head(casts), ..self }
     }
 
     /// Reorders the first `channels` of each key, or all of them. At most 1,024 may rotate.
@@ -83,7 +83,8 @@ impl PlanBuilder {
     /// # Errors
     ///
     /// The head sizes differ, the heads do not fit, the cast does not lead from one type to the other or has an
-    /// unusable scale, the rotary channels are not pairs within a key, or the backend cannot run here.
+    /// unusable scale, the rotary channels are not pairs within a key, the backend cannot run here, or there is no
+    /// memory for each head's scales.
     pub fn build(self) -> Result<Plan> {
         let (a, b) = (self.from.shape(), self.to.shape());
         for (dimension, from, to) in

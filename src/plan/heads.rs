@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::error::HEAD_COUNTS;
 use crate::{Error, Result};
 
 /// The KV heads that `rank` holds when a model's `heads` are shared out over `ranks` tensor-parallel ranks.
@@ -50,8 +51,7 @@ impl Heads {
     ) -> Result<Self> {
         let Some((range, to)) = chosen else {
             if source != destination {
-                let dimension = "without a head range, the head counts";
-                return Err(Error::ShapeMismatch { dimension, from: source, to: destination });
+                return Err(Error::ShapeMismatch { dimension: HEAD_COUNTS, from: source, to: destination });
             }
             return Ok(Self { from: 0, to: 0, count: source });
         };

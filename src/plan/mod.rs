@@ -12,6 +12,7 @@ pub(crate) use in_place::Unit;
 
 use crate::engine::Route;
 use crate::format::{Format, Layout, Region};
+use crate::request::{Moves, Request, Shared};
 use crate::select::Backend;
 use crate::tuning::Stores;
 use crate::{Error, Result};
@@ -95,6 +96,25 @@ impl Plan {
     /// ```
     pub fn can_run_in_place(&self) -> bool {
         self.in_place.is_ok()
+    }
+
+    /// Checks a request between two caches, and gives which tokens go where. Running a plan does this by itself.
+    ///
+    /// # Errors
+    ///
+    /// The request does not suit the formats.
+    pub fn resolve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Moves<'a>> {
+        self.moves(&request.into(), None)
+    }
+
+    /// The same, or with this plan's unit in place.
+    pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
+        let shared = in_place.map(|unit| match unit {
+            Unit::Block(_) => Shared::Blocks,
+            Unit::Tile if self.source().same_places(self.destination()) => Shared::Elements,
+            Unit::Tile => Shared::Tiles,
+        });
+        request.resolve([self.source().shape(), self.destination().shape()], shared)
     }
 
     /// Whether both write the same bytes, whatever their backends.

@@ -97,7 +97,7 @@ impl Backend {
     /// The way between two formats that suit each other, on this backend.
     pub(crate) fn route(self, from: Format, to: Format, change: Change) -> Result<Route> {
         self.enable()?;
-        Ok(Route::new(self.kernels()?, self == Self::Scalar, from, to, change))
+        Route::new(self.kernels()?, self == Self::Scalar, from, to, change)
     }
 
     /// The backend's kernels, if the CPU has their features.

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::arch::LINE;
 use crate::engine::{Mover, Route, Scratch, Store, Task, Tile};
 use crate::format::{DType, Format, Layout, Order, Shape};
+use crate::request::Tokens;
 
 const SHAPE: Shape = Shape { blocks: 1, heads: 4, block_size: 64, key_dim: 128, value_dim: 128 };
 const BYTES: usize = SHAPE.heads * SHAPE.block_size * SHAPE.row() * 2;
@@ -88,7 +89,7 @@ fn time(route: &Route, source: Option<&[u8]>, output: &mut [u8]) -> Result<Durat
             route,
             cut,
             source: [source.map_or(destination, |source| ptr::from_ref(source).cast_mut()); 2],
-            source_blocks: None,
+            source_tokens: &Tokens::IN_ORDER,
             source_head: head,
             first: 0,
             live: SHAPE.block_size,

@@ -21,6 +21,8 @@ pub enum kvpack_dtype {
     KVPACK_DTYPE_BITS32 = 108,
     KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
     KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
+    /// A signed 8-bit number. Since ABI 1.3.
+    KVPACK_DTYPE_INT8 = 111,
 }
 
 const DTYPES: &[(u32, DType)] = &[
@@ -34,6 +36,7 @@ const DTYPES: &[(u32, DType)] = &[
     (KVPACK_DTYPE_BITS32 as u32, DType::Bits32),
     (KVPACK_DTYPE_FP8_E4M3FNUZ as u32, DType::F8E4M3Fnuz),
     (KVPACK_DTYPE_FP8_E5M2FNUZ as u32, DType::F8E5M2Fnuz),
+    (KVPACK_DTYPE_INT8 as u32, DType::I8),
 ];
 
 /// The order of the elements inside a tile: one head's keys and values for the tokens of one block.
@@ -220,7 +223,7 @@ pub unsafe extern "C" fn kvpack_format_bytes(
 
 /// The KVPACK_LAYOUT_* that vLLM reads on this CPU, for a model of type `model_dtype` with such a cache.
 ///
-/// The model's type is F16, BF16 or F32. It is the cache's too, unless the cache is fp8.
+/// The model's type is F16, BF16 or F32. It is the cache's too, unless the cache has 8 bits.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvpack_layout_read_by_vllm(

@@ -14,12 +14,14 @@ use {kvpack_cast::*, kvpack_rotary::*, kvpack_stores::*};
 pub enum kvpack_cast {
     /// Move bits, and compute nothing.
     KVPACK_CAST_NONE = 0,
-    /// Between f16, bf16 and f32, or from fp8 to any float, rounding to nearest even. fp8 results saturate.
+    /// Between f16, bf16 and f32, or from 8 bits to any number, rounding to nearest even. 8-bit results saturate.
     KVPACK_CAST_ROUND = 501,
-    /// From f16, bf16 or f32 to fp8: multiply by 1 / scale, saturate, and round to nearest even.
+    /// From f16, bf16 or f32 to fp8 or int8: multiply by 1 / scale, saturate, and round to nearest even.
     KVPACK_CAST_QUANTIZE = 502,
-    /// From fp8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
+    /// From fp8 or int8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
     KVPACK_CAST_DEQUANTIZE = 503,
+    /// From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even. Since ABI 1.3.
+    KVPACK_CAST_RESCALE = 504,
 }
 
 /// A reordering of each key's rotary channels. Of n, pair i is at i and n / 2 + i in halves, and at 2 * i and
@@ -75,7 +77,7 @@ pub struct kvpack_options {
     pub destination_head: usize,
     /// A KVPACK_CAST_* constant.
     pub cast: u32,
-    /// With KVPACK_CAST_QUANTIZE or KVPACK_CAST_DEQUANTIZE, the scale of the keys, and of a latent cache.
+    /// With a cast that has scales, that of the keys, and of a latent cache.
     pub key_scale: f32,
     /// Likewise, the scale of the values.
     pub value_scale: f32,
@@ -154,12 +156,13 @@ impl kvpack_options {
                 (KVPACK_CAST_ROUND as u32, Some(Cast::Round)),
                 (KVPACK_CAST_QUANTIZE as u32, Some(Cast::Quantize { key_scale, value_scale })),
                 (KVPACK_CAST_DEQUANTIZE as u32, Some(Cast::Dequantize { key_scale, value_scale })),
+                (KVPACK_CAST_RESCALE as u32, Some(Cast::Rescale { key_scale, value_scale })),
             ];
             constant(self.cast, &casts, "options->cast", "KVPACK_CAST")
         };
         let alike = cast(self.key_scale, self.value_scale)?;
         let has_scales = has_lists || [self.key_scale, self.value_scale] != [0.0; 2];
-        let rule = "the options' scales apply only to KVPACK_CAST_QUANTIZE and KVPACK_CAST_DEQUANTIZE";
+        let rule = "the options' scales apply only to KVPACK_CAST_QUANTIZE, _DEQUANTIZE and _RESCALE";
         refuse_if(has_scales && matches!(alike, None | Some(Cast::Round)), rule)?;
         let of_head = |head: usize| {
             cast(

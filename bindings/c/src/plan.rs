@@ -62,6 +62,8 @@ pub unsafe extern "C" fn kvpack_plan_backend(
 }
 
 /// Converts the requested blocks of one layer where they lie, on the calling thread.
+///
+/// A request whose two sides differ moves tokens within the layer, and reads every token before it writes any.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvpack_run_in_place(

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use kvpack::Error;
+use kvpack::{Error, ErrorKind};
 
 /// How a call ended. Later versions may add errors, so compare with KVPACK_OK.
 #[repr(C)]
@@ -58,39 +58,15 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let status = match error {
-            Error::EmptyDimension { .. }
-            | Error::Overflow { .. }
-            | Error::OverlappingStrides { .. }
-            | Error::OverlappingHalves { .. }
-            | Error::LatentCache { .. }
-            | Error::LayoutElement { .. }
-            | Error::LayoutShape { .. }
-            | Error::TileNotDense { .. } => KVPACK_ERROR_FORMAT,
-            Error::ShapeMismatch { .. }
-            | Error::HeadsOutOfRange { .. }
-            | Error::InvalidCast { .. }
-            | Error::InvalidScale { .. }
-            | Error::CastCount { .. }
-            | Error::InvalidRotary { .. }
-            | Error::NotInPlace { .. } => KVPACK_ERROR_PLAN,
-            Error::BufferCount { .. }
-            | Error::BufferTooShort { .. }
-            | Error::Misaligned { .. }
-            | Error::IntricateStrides { .. }
-            | Error::OverlappingBuffers { .. } => KVPACK_ERROR_BUFFER,
-            Error::BlockOutOfRange { .. }
-            | Error::AmbiguousTokens { .. }
-            | Error::AmbiguousNullBlock { .. }
-            | Error::UnmappedBlocks { .. }
-            | Error::DuplicateDestination { .. }
-            | Error::BlockCountMismatch { .. }
-            | Error::TooManyTokens { .. }
-            | Error::SlotOutOfRange { .. }
-            | Error::NullBlockWithSlots { .. }
-            | Error::TokensWithSlots { .. } => KVPACK_ERROR_REQUEST,
-            Error::BackendUnavailable { .. } => KVPACK_ERROR_BACKEND,
-            Error::OutOfMemory { .. } => KVPACK_ERROR_MEMORY,
+        let status = match error.kind() {
+            ErrorKind::Format => KVPACK_ERROR_FORMAT,
+            ErrorKind::Plan | ErrorKind::HeadCount | ErrorKind::HeadRange | ErrorKind::Cast => {
+                KVPACK_ERROR_PLAN
+            }
+            ErrorKind::Buffer => KVPACK_ERROR_BUFFER,
+            ErrorKind::Request | ErrorKind::OutOfRange => KVPACK_ERROR_REQUEST,
+            ErrorKind::Backend | ErrorKind::Permission => KVPACK_ERROR_BACKEND,
+            ErrorKind::Memory => KVPACK_ERROR_MEMORY,
             _ => KVPACK_ERROR_ARGUMENT,
         };
         status.because(error.to_string())

@@ -9,7 +9,7 @@ use crate::status::{KVPACK_ERROR_ABI, boundary, kvpack_status};
 pub const KVPACK_ABI_MAJOR: u32 = 1;
 
 /// Rises when functions, constants or trailing struct fields are added.
-pub const KVPACK_ABI_MINOR: u32 = 2;
+pub const KVPACK_ABI_MINOR: u32 = 3;
 
 /// Checks that the library has all that a header declares. Pass KVPACK_ABI_MAJOR and KVPACK_ABI_MINOR.
 #[must_use]

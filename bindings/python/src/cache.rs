@@ -1,19 +1,26 @@
 //! Descriptions of caches, and the formats that they give to tensors.
 
+use std::ops::Range;
+
 use kvpack::{DType, Format, Layout, Order, Shape, Strides};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::{Refusal, Result, refuse};
-use crate::tensor::{Access, Axis, Tensor};
-use crate::{dtype, ids, pages};
+use crate::error::{Refusal, Result, refuse, with_room};
+use crate::export::Access;
+use crate::tensor::{Axis, Tensor};
+use crate::{dtype, ids, names, pages};
+
+/// A thousand times a large model's. Each takes a few small allocations, whose failure would abort the process.
+const MOST_LAYERS: usize = 1 << 17;
 
 /// Says what one tensor, or a list with one for each layer, holds. It is an argument for `convert`.
 ///
 /// `order` names the axes: "head-major" is [blocks, heads, block_size, dim] and "token-major" is
 /// [blocks, block_size, heads, dim]. A tensor without the blocks axis is one block, with id 0.
-/// `dtype` says what an integer tensor holds. The tensors are checked each time that they are used.
+/// `dtype` says what an integer tensor holds: a float's bits, or with "int8" numbers.
+/// The tensors are checked each time that they are used.
 #[pyclass(frozen, module = "kvpack")]
 pub struct Cache {
     layers: Vec<Py<PyAny>>,
@@ -49,7 +56,7 @@ impl Cache {
         dtype: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
         let form = Form::Fused { key_dim: ids::optional_count("key_dim", key_dim)? };
-        Self::new(list(layers), form, order, layout, dtype)
+        Self::new(list(layers)?, form, order, layout, dtype)
     }
 
     /// A cache whose keys and values are separate tensors, or separate views of one.
@@ -65,7 +72,7 @@ impl Cache {
         layout: &str,
         dtype: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
-        let (keys, values) = (list(keys), list(values));
+        let (keys, values) = (list(keys)?, list(values)?);
         if keys.len() != values.len() {
             refuse!(Value, "there are {} layers of keys but {} of values", keys.len(), values.len());
         }
@@ -76,7 +83,7 @@ impl Cache {
     #[staticmethod]
     #[pyo3(signature = (layers, *, dtype=None))]
     fn latent(layers: &Bound<'_, PyAny>, dtype: Option<&Bound<'_, PyAny>>) -> Result<Self> {
-        Self::new(list(layers), Form::Latent, "head-major", "plain", dtype)
+        Self::new(list(layers)?, Form::Latent, "head-major", "plain", dtype)
     }
 
     /// The description of one of its layers.
@@ -134,7 +141,7 @@ impl Cache {
 
     /// Takes hold of every layer's memory. `name` is the argument's, for errors.
     pub fn open(&self, py: Python<'_>, name: &str, access: Access) -> Result<Vec<Layer>> {
-        let mut layers = Vec::with_capacity(self.len());
+        let mut layers = with_room(self.len(), "the layers")?;
         for index in 0..self.len() {
             let about = |refusal: Refusal| refusal.about(name).in_layer(index, self.len());
             layers.push(self.open_plain(py, index, access).map_err(about)?);
@@ -222,8 +229,8 @@ impl Layer {
             refuse!(
                 Type,
                 "the keys are {} but the values are {}",
-                dtype::name(dtype),
-                dtype::name(value_dtype)
+                names::name(dtype),
+                names::name(value_dtype)
             );
         }
         let (value_shape, value_strides) = geometry(&values, Some(order))?;
@@ -257,11 +264,6 @@ impl Layer {
         Ok(self.format.with_layout(layout)?)
     }
 
-    /// Whether its tensors have an axis of blocks.
-    pub fn is_paged(&self) -> bool {
-        self.rank() > if self.format.shape().value_dim == 0 { 2 } else { 3 }
-    }
-
     pub fn rank(&self) -> usize {
         self.keys.axes().len()
     }
@@ -278,6 +280,12 @@ impl Layer {
     /// The one or two buffers of the format.
     pub fn memory(&self) -> (*mut [u8], Option<*mut [u8]>) {
         (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes))
+    }
+
+    /// The addresses of those.
+    pub fn addresses(&self) -> Vec<Range<usize>> {
+        let bytes = [&self.keys].into_iter().chain(&self.values).map(Tensor::bytes);
+        bytes.map(|bytes| bytes.addr()..bytes.addr().saturating_add(bytes.len())).collect()
     }
 
     /// Those of its tensors that are torch's.
@@ -304,12 +312,21 @@ fn split_row(shape: Shape, key_dim: Option<usize>) -> Result<Shape> {
 }
 
 /// The items of a list or tuple; anything else is one layer.
-fn list(layers: &Bound<'_, PyAny>) -> Vec<Py<PyAny>> {
+pub fn list(layers: &Bound<'_, PyAny>) -> Result<Vec<Py<PyAny>>> {
     if let Ok(list) = layers.cast::<PyList>() {
-        list.iter().map(Bound::unbind).collect()
+        limited(list.iter())
     } else if let Ok(tuple) = layers.cast::<PyTuple>() {
-        tuple.iter().map(Bound::unbind).collect()
+        limited(tuple.iter())
     } else {
-        vec![layers.clone().unbind()]
+        Ok(vec![layers.clone().unbind()])
     }
+}
+
+fn limited<'py>(layers: impl ExactSizeIterator<Item = Bound<'py, PyAny>>) -> Result<Vec<Py<PyAny>>> {
+    if layers.len() > MOST_LAYERS {
+        refuse!(Value, "there are {} layers, but a call takes at most {MOST_LAYERS}", layers.len());
+    }
+    let mut all = with_room(layers.len(), "the layers")?;
+    all.extend(layers.map(Bound::unbind));
+    Ok(all)
 }

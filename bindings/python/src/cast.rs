@@ -1,62 +1,87 @@
 //! The `cast` argument, whose scales may differ by layer and head.
 
+use std::ffi::CString;
+use std::sync::Arc;
+
 use kvpack::Cast;
+use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::error::{Result, refuse, repr, type_name};
+use crate::error::{Result, refuse, repr, type_name, with_room};
 use crate::scale::Scale;
 
-macro_rules! scaled_cast {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        ///
-        /// A scale is a number, or an array of shape [heads], [layers, heads] or [layers, 1], by the source's heads.
-        #[pyclass(frozen, get_all, module = "kvpack")]
-        pub struct $name {
-            key_scale: Scale,
-            value_scale: Scale,
-        }
+macro_rules! scaled_casts {
+    ($($(#[$doc:meta])* $name:ident)*) => {
+        $(
+            $(#[$doc])*
+            ///
+            /// A scale is a number, or an array of shape [heads], [1, heads], [layers, heads] or [layers, 1], by the
+            /// source's heads.
+            #[pyclass(frozen, module = "kvpack")]
+            pub struct $name([Scale; 2]);
 
-        #[pymethods]
-        impl $name {
-            #[new]
-            #[pyo3(
-                signature = (key_scale=Scale::ONE, value_scale=Scale::ONE),
-                text_signature = "(key_scale=1.0, value_scale=1.0)"
-            )]
-            fn new(key_scale: Scale, value_scale: Scale) -> Self {
-                Self { key_scale, value_scale }
-            }
+            #[pymethods]
+            impl $name {
+                #[new]
+                #[pyo3(
+                    signature = (key_scale=Scale::ONE, value_scale=Scale::ONE),
+                    text_signature = "(key_scale=1.0, value_scale=1.0)"
+                )]
+                fn new(key_scale: Scale, value_scale: Scale) -> Self {
+                    Self([key_scale, value_scale])
+                }
 
-            fn __repr__(&self) -> String {
-                format!("{}(key_scale={}, value_scale={})", stringify!($name), self.key_scale, self.value_scale)
-            }
-        }
+                #[getter]
+                fn key_scale<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+                    self.0[0].to_python(py)
+                }
 
-        impl $name {
-            fn of_layer(&self, layer: Layer) -> Result<Vec<Cast>> {
-                let scales = layer.scales(&self.key_scale, &self.value_scale)?;
-                Ok(scales.map(|(key_scale, value_scale)| Cast::$name { key_scale, value_scale }).collect())
+                #[getter]
+                fn value_scale<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+                    self.0[1].to_python(py)
+                }
+
+                fn __repr__(&self) -> String {
+                    format!("{}(key_scale={}, value_scale={})", stringify!($name), self.0[0], self.0[1])
+                }
             }
+        )*
+
+        fn scaled<'a>(object: &'a Bound<'_, PyAny>) -> Option<Argument<'a>> {
+            None$(.or_else(|| {
+                let cast = |key_scale, value_scale| Cast::$name { key_scale, value_scale };
+                Some(Argument { cast, scales: &object.cast::<$name>().ok()?.get().0 })
+            }))*
         }
     };
 }
 
-scaled_cast! {
-    /// The cast to fp8: multiply by 1 / scale in f32, saturate, and round to nearest even.
+scaled_casts! {
+    /// The cast to fp8 or int8: multiply by 1 / scale in f32, saturate, and round to nearest even.
     Quantize
-}
-
-scaled_cast! {
-    /// The cast from fp8: widen to f32, multiply by the scale, and round to nearest even.
+    /// The cast from fp8 or int8: widen to f32, multiply by the scale, and round to nearest even.
     Dequantize
+    /// The cast from 8 bits to 8 bits: multiply by the scale in f32, saturate, and round to nearest even.
+    Rescale
 }
 
-pub enum Argument<'a> {
-    Round,
-    Quantize(&'a Quantize),
-    Dequantize(&'a Dequantize),
+/// One cast for all of a layer's heads, or one for each.
+pub type Casts = Arc<Vec<Cast>>;
+
+/// The key scale and the value scale of a cast, which are 1 if it has none.
+pub fn scales(cast: &Cast) -> [f32; 2] {
+    match *cast {
+        Cast::Quantize { key_scale, value_scale }
+        | Cast::Dequantize { key_scale, value_scale }
+        | Cast::Rescale { key_scale, value_scale } => [key_scale, value_scale],
+        _ => [1.0; 2],
+    }
+}
+
+pub struct Argument<'a> {
+    cast: fn(f32, f32) -> Cast,
+    scales: &'a [Scale; 2],
 }
 
 /// One of the source's layers.
@@ -67,55 +92,60 @@ pub struct Layer {
     pub heads: usize,
 }
 
+const NAMES: [&str; 2] = ["key_scale", "value_scale"];
+
 impl<'a> Argument<'a> {
     pub fn new(cast: &'a Bound<'_, PyAny>) -> Result<Self> {
-        const EXPECTED: &str = "\"round\" or a kvpack.Quantize or kvpack.Dequantize";
-        if let Ok(quantize) = cast.cast::<Quantize>() {
-            return Ok(Self::Quantize(quantize.get()));
-        }
-        if let Ok(dequantize) = cast.cast::<Dequantize>() {
-            return Ok(Self::Dequantize(dequantize.get()));
-        }
-        match cast.cast::<PyString>() {
-            Ok(name) if name == "round" => Ok(Self::Round),
-            Ok(name) => refuse!(Value, "unknown cast {}: expected {EXPECTED}", repr(name)?),
-            Err(_) => refuse!(Type, "cast must be {EXPECTED}, not {}", type_name(cast)?),
+        const EXPECTED: &str = "\"round\" or a kvpack.Quantize, kvpack.Dequantize or kvpack.Rescale";
+        static NO_SCALES: [Scale; 2] = [Scale::ONE; 2];
+        match (scaled(cast), cast.cast::<PyString>()) {
+            (Some(scaled), _) => Ok(scaled),
+            (_, Ok(name)) if name == "round" => Ok(Self { cast: |_, _| Cast::Round, scales: &NO_SCALES }),
+            (_, Ok(name)) => refuse!(Value, "unknown cast {}: expected {EXPECTED}", repr(name)?),
+            _ => refuse!(Type, "cast must be {EXPECTED}, not {}", type_name(cast)?),
         }
     }
 
-    /// One for all the layer's heads, or one for each.
-    pub fn of_layer(&self, layer: Layer) -> Result<Vec<Cast>> {
-        match self {
-            Self::Round => Ok(vec![Cast::Round]),
-            Self::Quantize(quantize) => quantize.of_layer(layer),
-            Self::Dequantize(dequantize) => dequantize.of_layer(layer),
-        }
+    pub fn of_layer(&self, layer: Layer) -> Result<Casts> {
+        let (keys, values) = (layer.row(NAMES[0], &self.scales[0])?, layer.row(NAMES[1], &self.scales[1])?);
+        let len = keys.len().max(values.len());
+        let mut casts = with_room(len, "the scales of each head")?;
+        casts.extend((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])));
+        Ok(Arc::new(casts))
+    }
+
+    /// Warns of a flat list that has fitted each layer's heads, but may have been meant for the layers.
+    pub fn warn_if_ambiguous(&self, py: Python<'_>, layers: usize) -> PyResult<()> {
+        let is_ambiguous = |scale: &Scale| matches!(scale, Scale::ByHead(row) if row.len() == layers);
+        let Some(half) = self.scales.iter().position(is_ambiguous) else { return Ok(()) };
+        let message = format!(
+            "{} is a flat list of {layers} scales, and there are as many layers as heads. It is read by head. For a \
+             scale for each layer give it the shape [layers, 1], and for one for each head [1, heads].",
+            NAMES[half]
+        );
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 1)
     }
 }
 
 impl Layer {
-    fn scales<'a>(self, keys: &'a Scale, values: &'a Scale) -> Result<impl Iterator<Item = (f32, f32)> + 'a> {
-        let (keys, values) = (self.row("key_scale", keys)?, self.row("value_scale", values)?);
-        Ok(std::iter::zip(keys.iter().copied().cycle(), values.iter().copied().cycle())
-            .take(keys.len().max(values.len())))
-    }
-
     /// One number, or one for each head.
     fn row<'a>(self, name: &str, scale: &'a Scale) -> Result<&'a [f32]> {
         let Self { index, count, heads } = self;
-        let (row, shape) = match scale {
-            Scale::Number(number) => return Ok(std::slice::from_ref(number)),
-            Scale::ByHead(row) if row.len() == heads => return Ok(row),
-            Scale::ByLayer(rows) if rows.len() == count && [1, heads].contains(&rows[index].len()) => {
-                return Ok(&rows[index]);
-            }
-            Scale::ByHead(row) => (row.len(), String::new()),
-            Scale::ByLayer(rows) => (rows[0].len(), format!("{}, ", rows.len())),
+        let shape = match *scale {
+            Scale::Number(ref number) => return Ok(std::slice::from_ref(number)),
+            Scale::ByHead(ref row) if row.len() == heads => return Ok(row),
+            Scale::ByHead(ref row) => vec![row.len()],
+            Scale::ByLayer { ref numbers, columns } => match numbers.len() / columns {
+                rows if [1, count].contains(&rows) && [1, heads].contains(&columns) => {
+                    return Ok(&numbers[index % rows * columns..][..columns]);
+                }
+                rows => vec![rows, columns],
+            },
         };
         refuse!(
             Value,
-            "{name} has shape [{shape}{row}], but the source has {count} layer(s) of {heads} head(s): expected a \
-             number, [{heads}], [{count}, {heads}] or [{count}, 1]"
+            "{name} has shape {shape:?}, but the source has {count} layer(s) of {heads} head(s): expected a number, \
+             [{heads}], [1, {heads}], [{count}, {heads}] or [{count}, 1]"
         )
     }
 }

@@ -2,53 +2,57 @@
 
 use std::ops::Range;
 
-use kvpack::Request;
+use kvpack::{Request, Tokens};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyRange, PyRangeMethods};
 
-use crate::cache::{Cache, Layer};
-use crate::error::{Result, refuse, repr};
-use crate::job::{self, Step};
+use crate::cache::Cache;
+use crate::error::{Result, refuse, repr, with_room};
+use crate::export::Access;
 use crate::plans::{Options, Recipe};
-use crate::tensor::Access;
+use crate::step::Step;
 use crate::threads::Threads;
-use crate::{cast, ids};
+use crate::{cast, ids, job};
 
-/// Moves tokens from one `Cache` to another, in one pass. If both start at the same address, it is in place.
+/// Moves tokens from one `Cache` to another, in one pass. If both start at the same address, it is in place,
+/// and every token is read before any is written.
 ///
 /// Either may hold torch tensors on an accelerator. The call then follows what is queued on the current stream,
 /// and returns when the bytes are in place.
 ///
 /// The tokens of `blocks` go to `destination_blocks`, by default the same ids, and slots past `num_tokens`
 /// become zero. Entries equal to `null_block`, or to each list's in a pair, are neither read nor written.
-/// Or the source's token i goes to `slots[i]`, unless that is negative.
+/// `source_slots` may stand for `blocks`, and `slots` for `destination_blocks`. A token with a negative slot is
+/// skipped. With `slots` alone, the source's token i goes to `slots[i]`.
 /// The source's `heads` go to the heads from `destination_head` on. `cast` allows a change of dtype: "round",
-/// `Quantize` or `Dequantize`. `rotary`, "to-interleaved" or "to-halves", reorders each key's channels, or its
+/// `Quantize`, `Dequantize` or `Rescale`.
+/// `rotary`, "to-interleaved" or "to-halves", reorders each key's channels, or its
 /// first `rotary_dim`. `backend` forces one. `threads` is a count, or "openmp" for the process's team.
 #[pyfunction]
 #[pyo3(
     signature = (
-        source, destination, blocks=None, destination_blocks=None, *, slots=None, num_tokens=None, null_block=None,
-        heads=None, destination_head=None, cast=None, rotary=None, rotary_dim=None, backend=None, threads=Threads::ONE
+        source, destination, blocks=None, destination_blocks=None, *, slots=None, source_slots=None, num_tokens=None,
+        null_block=None, heads=None, destination_head=None, cast=None, rotary=None, rotary_dim=None, backend=None,
+        threads=Threads::ONE
     ),
     text_signature = "(source, destination, blocks=None, destination_blocks=None, *, slots=None, \
-        num_tokens=None, null_block=None, heads=None, destination_head=None, cast=None, rotary=None, \
-        rotary_dim=None, backend=None, threads=1)"
+        source_slots=None, num_tokens=None, null_block=None, heads=None, destination_head=None, cast=None, \
+        rotary=None, rotary_dim=None, backend=None, threads=1)"
 )]
 #[allow(clippy::too_many_arguments, reason = "Python's keywords")]
-pub fn convert(
-    py: Python<'_>,
-    source: &Bound<'_, Cache>,
-    destination: &Bound<'_, Cache>,
+pub fn convert<'py>(
+    py: Python<'py>,
+    source: &Bound<'py, Cache>,
+    destination: &Bound<'py, Cache>,
     blocks: Option<&Bound<'_, PyAny>>,
     destination_blocks: Option<&Bound<'_, PyAny>>,
     slots: Option<&Bound<'_, PyAny>>,
+    source_slots: Option<&Bound<'_, PyAny>>,
     num_tokens: Option<&Bound<'_, PyAny>>,
     null_block: Option<&Bound<'_, PyAny>>,
     heads: Option<&Bound<'_, PyRange>>,
     destination_head: Option<&Bound<'_, PyAny>>,
-    cast: Option<&Bound<'_, PyAny>>,
+    cast: Option<&Bound<'py, PyAny>>,
     rotary: Option<&str>,
     rotary_dim: Option<&Bound<'_, PyAny>>,
     backend: Option<&str>,
@@ -59,28 +63,22 @@ pub fn convert(
         (None, None) => None,
         (None, Some(_)) => refuse!(Value, "rotary_dim needs rotary=\"to-interleaved\" or \"to-halves\""),
     };
+    let arguments = (source, destination, cast, backend);
     let cast = cast.map(cast::Argument::new).transpose()?;
     let options = Options {
         heads: heads.map(head_range).transpose()?,
         destination_head: ids::optional_count("destination_head", destination_head)?,
-        casts: Vec::new(),
+        casts: None,
         rotary,
         backend: backend.map(str::parse).transpose()?,
     };
-    let blocks = blocks.map(|ids| ids::blocks("blocks", ids)).transpose()?;
-    let destination_blocks =
-        destination_blocks.map(|ids| ids::blocks("destination_blocks", ids)).transpose()?;
-    let slots = slots.map(ids::slots).transpose()?;
-    let request = match (&blocks, &destination_blocks, &slots) {
-        (Some(blocks), None, None) => Request::blocks(blocks),
-        (Some(from), Some(to), None) => Request::mapped(from, to),
-        (None, None, Some(slots)) => Request::slots(slots),
-        (None, _, None) => refuse!(Type, "give blocks or slots (an unpaged source is blocks=[0])"),
-        _ => refuse!(Type, "give blocks or slots, not both"),
-    };
+    let list = |name, ids: Option<_>| ids.map(|ids| ids::list(name, ids)).transpose();
+    let from = [list("blocks", blocks)?, list("source_slots", source_slots)?];
+    let to = [list("destination_blocks", destination_blocks)?, list("slots", slots)?];
     let tokens = ids::optional_count("num_tokens", num_tokens)?;
+    let request = ids::qualify(request(&from, &to)?, tokens, ids::null_blocks(null_block)?);
 
-    let (caches, source, destination) = ((source, destination), source.get(), destination.get());
+    let (source, destination) = (source.get(), destination.get());
     if source.len() != destination.len() {
         refuse!(
             Value,
@@ -91,22 +89,34 @@ pub fn convert(
     }
     let sources = source.open(py, "source", Access::Read)?;
     let destinations = destination.open(py, "destination", Access::Write)?;
-    let paged = [&sources, &destinations].map(|layers| layers.iter().any(Layer::is_paged));
-    // An unpaged cache's block 0 is not null, unless the list is the other cache's too.
-    let paged = if destination_blocks.is_some() { paged } else { [true; 2] };
-    let request = ids::qualify(request, tokens, ids::null_blocks(null_block, paged)?);
-    let mut steps = Vec::with_capacity(sources.len());
+    let mut steps = with_room(sources.len(), "the layers")?;
     for (index, (source, destination)) in std::iter::zip(&sources, &destinations).enumerate() {
         let layer = cast::Layer { index, count: sources.len(), heads: source.format.shape().heads };
-        let casts = cast.as_ref().map(|cast| cast.of_layer(layer)).transpose()?.unwrap_or_default();
+        let casts = cast.as_ref().map(|cast| cast.of_layer(layer)).transpose()?;
         let recipe = Recipe::Convert(Options { casts, ..options.clone() });
         steps.push(Step { source, destination, format: destination.format, recipe });
     }
-    for batch in job::run(py, &steps, request, threads)? {
-        static RUN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        RUN.import(py, "kvpack._device", "run")?.call1((batch, caches, backend, threads))?;
+    cast.map(|cast| cast.warn_if_ambiguous(py, steps.len())).transpose()?;
+    job::run(py, &steps, request, threads, Some(arguments))
+}
+
+/// The blocks and the slots that were given for one side.
+type Lists = [Option<Vec<i64>>; 2];
+
+fn request<'a>(from: &'a Lists, to: &'a Lists) -> Result<Request<'a>> {
+    let side = |lists: &'a Lists, names: &str| match lists {
+        [Some(_), Some(_)] => refuse!(Type, "give {names}, not both"),
+        [blocks, slots] => {
+            Result::Ok(blocks.as_deref().map(Tokens::blocks).or(slots.as_deref().map(Tokens::slots)))
+        }
+    };
+    match (side(from, "blocks or source_slots")?, side(to, "destination_blocks or slots")?, &to[1]) {
+        (Some(source), Some(destination), _) => Ok(Request::between(source, destination)),
+        (Some(blocks), None, _) if from[0].is_some() => Ok(blocks.into()),
+        (Some(_), None, _) => refuse!(Type, "source_slots needs destination_blocks or slots"),
+        (None, _, Some(slots)) => Ok(Request::slots(slots)),
+        (None, ..) => refuse!(Type, "give blocks or slots (an unpaged source is blocks=[0])"),
     }
-    Ok(())
 }
 
 fn head_range(heads: &Bound<'_, PyRange>) -> Result<Range<usize>> {

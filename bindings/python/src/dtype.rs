@@ -1,4 +1,4 @@
-//! Element types, as DLPack and Python name them.
+//! The element type of a tensor, or of an argument.
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 use kvpack::DType;
@@ -7,26 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use crate::error::{Refusal, Result, refuse, text};
-
-/// The name in torch, NumPy and ml_dtypes, and the code in DLPack.
-const FLOATS: [(DType, &str, Code); 7] = [
-    (DType::Bf16, "bfloat16", Code::BFLOAT),
-    (DType::F16, "float16", Code::FLOAT),
-    (DType::F32, "float32", Code::FLOAT),
-    (DType::F8E4M3, "float8_e4m3fn", Code::FLOAT8_E4M3FN),
-    (DType::F8E5M2, "float8_e5m2", Code::FLOAT8_E5M2),
-    (DType::F8E4M3Fnuz, "float8_e4m3fnuz", Code::FLOAT8_E4M3FNUZ),
-    (DType::F8E5M2Fnuz, "float8_e5m2fnuz", Code::FLOAT8_E5M2FNUZ),
-];
-const INTEGERS: [(DType, &str); 3] =
-    [(DType::Bits8, "int8"), (DType::Bits16, "int16"), (DType::Bits32, "int32")];
-
-pub const SUPPORTED: &str = "a cache holds float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, \
-    float8_e5m2fnuz, or integers of 8, 16 or 32 bits";
-
-pub fn is_bits(dtype: DType) -> bool {
-    INTEGERS.iter().any(|&(bits, _)| bits == dtype)
-}
+use crate::names::{FLOATS, INTEGERS, SUPPORTED, describe, is_bits, name};
 
 /// The DLPack type of a float that a library calls `name`.
 pub fn float_element(name: &str) -> Option<DLDataType> {
@@ -43,7 +24,7 @@ pub fn element(name: &str) -> Result<DLDataType> {
     float_element(name).or(integer).ok_or_else(|| unsupported(name))
 }
 
-/// A dtype argument: kvpack's name for it, or a dtype of torch or NumPy.
+/// A dtype argument: kvpack's name for it, or a dtype of torch or NumPy. Of the integers, only int8 is a number.
 pub fn parse(object: &Bound<'_, PyAny>) -> Result<DType> {
     let text = match object.cast::<PyType>() {
         Ok(scalar_type) => text(&scalar_type.getattr(intern!(object.py(), "__name__"))?)?,
@@ -53,7 +34,8 @@ pub fn parse(object: &Bound<'_, PyAny>) -> Result<DType> {
     let float = FLOATS.iter().find(|&&(_, known, _)| known == name).map(|&(dtype, ..)| dtype);
     let signed = name.strip_prefix('u').unwrap_or(name);
     let integer = INTEGERS.iter().find(|&&(_, known)| known == signed).map(|&(dtype, _)| dtype);
-    Ok(float.or(integer).map_or_else(|| text.parse(), Ok)?)
+    let known = name.parse().ok().or(float).or(integer);
+    known.ok_or_else(|| Refusal::Value(format!("unknown element type {text:?}: {SUPPORTED}")))
 }
 
 /// What a tensor of `element` holds. Integers hold whatever of their size is `stated`.
@@ -75,40 +57,4 @@ pub fn held_by(element: DLDataType, stated: Option<DType>) -> Result<DType> {
 
 pub fn unsupported(name: &str) -> Refusal {
     Refusal::Type(format!("unsupported dtype {name}: {SUPPORTED}"))
-}
-
-/// What torch and NumPy call it. Bits may be signed or not.
-pub fn python_name(dtype: DType) -> String {
-    let float = FLOATS.iter().find(|float| float.0 == dtype);
-    float.map_or_else(|| format!("{}-bit integers", dtype.size() * 8), |float| float.1.to_owned())
-}
-
-/// For a message. A float has two names, and `dtype=` takes either.
-pub fn name(dtype: DType) -> String {
-    if is_bits(dtype) { python_name(dtype) } else { format!("{dtype} ({})", python_name(dtype)) }
-}
-
-/// What torch and ml_dtypes call a tensor's elements, whether or not a cache can hold them.
-pub fn describe(DLDataType { code, bits, lanes }: DLDataType) -> String {
-    let scalar = match code {
-        Code::INT => &format!("int{bits}"),
-        Code::UINT => &format!("uint{bits}"),
-        Code::FLOAT => &format!("float{bits}"),
-        Code::BFLOAT => &format!("bfloat{bits}"),
-        Code::COMPLEX => &format!("complex{bits}"),
-        Code::BOOL => "bool",
-        Code::FLOAT8_E3M4 => "float8_e3m4",
-        Code::FLOAT8_E4M3 => "float8_e4m3",
-        Code::FLOAT8_E4M3B11FNUZ => "float8_e4m3b11fnuz",
-        Code::FLOAT8_E4M3FN => "float8_e4m3fn",
-        Code::FLOAT8_E4M3FNUZ => "float8_e4m3fnuz",
-        Code::FLOAT8_E5M2 => "float8_e5m2",
-        Code::FLOAT8_E5M2FNUZ => "float8_e5m2fnuz",
-        Code::FLOAT8_E8M0FNU => "float8_e8m0fnu",
-        Code::FLOAT6_E2M3FN => "float6_e2m3fn",
-        Code::FLOAT6_E3M2FN => "float6_e3m2fn",
-        Code::FLOAT4_E2M1FN => "float4_e2m1fn",
-        _ => &format!("opaque{bits}"),
-    };
-    if lanes == 1 { scalar.to_owned() } else { format!("{scalar}_x{lanes}") }
 }

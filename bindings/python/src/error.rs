@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use kvpack::Error;
+use kvpack::{Error, ErrorKind};
 use pyo3::exceptions::{
     PyAssertionError, PyAttributeError, PyBufferError, PyIndexError, PyMemoryError, PyNotImplementedError,
     PyOverflowError, PyRuntimeError, PyTypeError, PyValueError,
@@ -52,12 +52,10 @@ impl Refusal {
 
     /// The library's error, in the words that `message` finds for it.
     pub fn worded(error: &Error, message: fn(&Error) -> String) -> Self {
-        let kind = match error {
-            Error::BlockOutOfRange { .. } | Error::SlotOutOfRange { .. } | Error::HeadsOutOfRange { .. } => {
-                Self::Index
-            }
-            Error::InvalidCast { .. } => Self::Type,
-            Error::OutOfMemory { .. } => Self::Memory,
+        let kind = match error.kind() {
+            ErrorKind::OutOfRange | ErrorKind::HeadRange => Self::Index,
+            ErrorKind::Cast => Self::Type,
+            ErrorKind::Memory => Self::Memory,
             _ => Self::Value,
         };
         kind(message(error))
@@ -91,6 +89,22 @@ impl From<Refusal> for PyErr {
             Refusal::Python(error) => error,
         }
     }
+}
+
+/// Makes room in a list whose length the caller chooses, since a failed allocation would abort the process.
+pub fn reserve<T>(list: &mut Vec<T>, more: usize, purpose: &str) -> Result<()> {
+    list.try_reserve(more).map_err(|_| no_memory::<T>(list.len().saturating_add(more), purpose))
+}
+
+/// An empty list with room for so many, likewise.
+pub fn with_room<T>(len: usize, purpose: &str) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(len).map_err(|_| no_memory::<T>(len, purpose))?;
+    Ok(list)
+}
+
+pub fn no_memory<T>(len: usize, purpose: &str) -> Refusal {
+    Refusal::Memory(format!("cannot allocate {} bytes for {purpose}", len.saturating_mul(size_of::<T>())))
 }
 
 /// Whether this is how a library says no. Only then may it be reworded, or another way be tried.

@@ -10,10 +10,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 use pyo3::{Borrowed, intern};
 
-use crate::dtype;
 use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
-use crate::export::{fetched, is_tensor};
-use crate::tensor::{Access, Tensor};
+use crate::export::{Access, is_tensor};
+use crate::names;
+use crate::tensor::Tensor;
 
 /// An argument that counts something.
 pub fn count(name: &str, object: &Bound<'_, PyAny>) -> Result<usize> {
@@ -25,25 +25,32 @@ pub fn optional_count(name: &str, object: Option<&Bound<'_, PyAny>>) -> Result<O
     object.map(|object| count(name, object)).transpose()
 }
 
-pub fn blocks(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<usize>> {
-    integers(object, block).map_err(|refusal| refusal.about(name))
+/// Block ids or slots.
+pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
+    first(name, object, usize::MAX)
 }
 
-/// The library tells a negative id by its top bit.
-fn block(id: i64) -> Result<usize> {
-    isize::try_from(id).map(isize::cast_unsigned).or_else(|_| refuse!(Index, "block {id} is out of range"))
+/// The first `most` of them, or all if there are fewer.
+pub fn first(name: &str, object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
+    integers(object, most).map_err(|refusal| refusal.about(name))
 }
 
-/// The source's null block and the destination's, from a pair or from one id for those that are `paged`.
-pub fn null_blocks(object: Option<&Bound<'_, PyAny>>, paged: [bool; 2]) -> Result<[Option<usize>; 2]> {
+/// The source's null block and the destination's, from a pair or from one id for both.
+pub fn null_blocks(object: Option<&Bound<'_, PyAny>>) -> Result<[Option<usize>; 2]> {
+    // The library tells a negative id by its top bit.
+    let block = |id: i64| {
+        isize::try_from(id)
+            .map(isize::cast_unsigned)
+            .or_else(|_| refuse!(Index, "block {id} is out of range"))
+    };
     let id = |id: &Bound<'_, PyAny>| {
         let id = (!id.is_none()).then(|| integer(id, Refusal::Index).and_then(block));
-        id.transpose().map_err(|refusal| refusal.about("null_block"))
+        id.transpose().map_err(|refusal: Refusal| refusal.about("null_block"))
     };
     match object.map(|object| (object, object.cast::<PyTuple>())) {
         None => Ok([None; 2]),
         Some((_, Ok(pair))) if pair.len() == 2 => Ok([id(&pair.get_item(0)?)?, id(&pair.get_item(1)?)?]),
-        Some((object, _)) => id(object).map(|id| paged.map(|is_paged| id.filter(|_| is_paged))),
+        Some((object, _)) => id(object).map(|id| [id; 2]),
     }
 }
 
@@ -56,22 +63,24 @@ pub fn qualify(
     tokens.map_or(request, |tokens| request.with_tokens(tokens)).with_null_blocks(source, destination)
 }
 
-pub fn slots(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
-    integers(object, Ok).map_err(|refusal| refusal.about("slots"))
-}
-
 /// Always a copy, so that neither another thread nor the job's own writes can change what was checked.
-fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
+fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
     if let Ok(list) = object.cast_exact::<PyList>() {
-        return collect(list.len(), list.iter().map(|item| convert(integer(&item, Refusal::Index)?)));
+        return collect(
+            list.len().min(most),
+            list.iter().take(most).map(|item| integer(&item, Refusal::Index)),
+        );
     }
     // A failed attribute look-up costs as much as all the checks of a tensor.
     let is_builtin = object.is_instance_of::<PyList>()
         || object.is_instance_of::<PyTuple>()
         || object.is_instance_of::<PyRange>();
     if !is_builtin && is_tensor(object)? {
-        let tensor = Tensor::new(fetched(object)?.as_ref().unwrap_or(object), Access::Read)?;
-        return from_tensor(&tensor, usize::MAX, convert);
+        let mut tensor = Tensor::anywhere(object, Access::Read)?;
+        if tensor.device().is_some() {
+            tensor = Tensor::new(&object.call_method0("cpu")?, Access::Read)?;
+        }
+        return from_tensor(&tensor, most);
     }
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
@@ -79,12 +88,12 @@ fn integers<T>(object: &Bound<'_, PyAny>, convert: impl Fn(i64) -> Result<T>) ->
     if !is_builtin && (is_text || !is_sequence(object)?) {
         refuse!(Type, "expected a sequence or a tensor of integers, not {}", type_name(object)?);
     }
-    let items = object.try_iter()?.map(|item| convert(integer(&item?, Refusal::Index)?));
+    let items = object.try_iter()?.take(most).map(|item| integer(&item?, Refusal::Index));
     let len = match object.len() {
         Err(error) if is_overflow(object.py(), &error) => usize::MAX,
         len => len?,
     };
-    collect(len, items)
+    collect(len.min(most), items)
 }
 
 /// A cast to `PySequence` would swallow what the test raises.
@@ -93,8 +102,8 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     object.is_instance(SEQUENCE.import(object.py(), "collections.abc", "Sequence")?)
 }
 
-/// Copies the first `most` integers, or all if there are fewer. The tensor must be from [`Tensor::new`].
-pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Result<T>) -> Result<Vec<T>> {
+/// The tensor must be from [`Tensor::new`].
+fn from_tensor(tensor: &Tensor, most: usize) -> Result<Vec<i64>> {
     assert!(tensor.device().is_none());
     let element = tensor.element();
     let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
@@ -109,7 +118,7 @@ pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Res
         _ => refuse!(
             Type,
             "expected an int32 or int64 tensor, not {}; smaller or unsigned integers will also do",
-            dtype::describe(element)
+            names::describe(element)
         ),
     };
     let &[axis] = tensor.axes() else {
@@ -117,10 +126,7 @@ pub fn from_tensor<T>(tensor: &Tensor, most: usize, convert: impl Fn(i64) -> Res
     };
     let len = axis.len.min(most);
     // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
-    collect(
-        len,
-        (0..len).map(|position| convert(unsafe { read(tensor.start(), position as isize * axis.stride) }?)),
-    )
+    collect(len, (0..len).map(|position| unsafe { read(tensor.start(), position as isize * axis.stride) }))
 }
 
 /// # Safety

@@ -12,15 +12,19 @@ mod error;
 mod export;
 mod ids;
 mod job;
+mod kept;
 mod message;
 mod method;
+mod names;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod pack;
 mod pages;
+mod place;
 mod plans;
 mod program;
 mod scale;
+mod step;
 mod tensor;
 mod threads;
 mod vllm_op;
@@ -33,11 +37,13 @@ mod _native {
     use crate::{
         backend::{Backend, backends, enable_backend, selected_backend},
         cache::Cache,
-        cast::{Dequantize, Quantize},
+        cast::{Dequantize, Quantize, Rescale},
         convert::convert,
         device::Batch,
         engine::{heads_of_rank, vllm_layout, vllm_reads_alike_everywhere},
         pack::{pack, unpack},
+        pages::tile_shapes,
+        plans::plans_built,
         program::run_program,
         vllm_op::reshape_and_cache,
     };

@@ -1,12 +1,12 @@
 //! The library's errors in Python's words: its keywords, and the dtypes of torch and NumPy.
 
-use kvpack::{DType, Error};
+use kvpack::{Cast, DType, Error, ErrorKind};
 
-use crate::dtype::{SUPPORTED, is_bits, name, python_name};
+use crate::names::{is_bits, name, python_name};
 
 pub fn of(error: &Error) -> String {
     let remedy = match *error {
-        Error::InvalidCast { from, to, .. } => return invalid_cast(from, to),
+        Error::InvalidCast { from, to, rule, .. } => return invalid_cast(from, to, rule),
         Error::LayoutElement { layout, dtype, sizes, .. } => {
             return format!("the {layout} layout cannot hold {}: it takes elements of {sizes}", name(dtype));
         }
@@ -16,23 +16,20 @@ pub fn of(error: &Error) -> String {
         Error::NotPlainAndPacked { layout, .. } => {
             return format!("pack and unpack take a packed layout, such as \"vec\", not layout=\"{layout}\"");
         }
-        Error::BlockCountMismatch { sources, destinations, expected, .. } => {
+        Error::BlockCountMismatch { sources, unit, destinations, expected, .. } => {
             return format!(
-                "{sources} source blocks fill {expected} destination blocks, but {destinations} are listed in \
+                "{sources} source {unit} fill {expected} destination blocks, but {destinations} are listed in \
                  destination_blocks (give num_tokens if the last block is partial)"
             );
         }
-        Error::UnknownName { kind: "element type", ref name, .. } => {
-            return format!("unknown element type {name:?}: {SUPPORTED}");
-        }
-        Error::ShapeMismatch { dimension, from, to, .. } if dimension.contains("head") => {
+        Error::ShapeMismatch { from, to, .. } if error.kind() == ErrorKind::HeadCount => {
             return format!(
                 "the source has {from} heads but the destination has {to}: choose which to move with {HEADS}"
             );
         }
         Error::HeadsOutOfRange { .. } => &format!("choose them with {HEADS}"),
         Error::InvalidScale { half, .. } => {
-            &format!("see {half}_scale in cast=kvpack.Quantize(...) or Dequantize(...)")
+            &format!("see {half}_scale in cast=kvpack.Quantize(...), Dequantize(...) or Rescale(...)")
         }
         Error::InvalidRotary { .. } => "see rotary_dim",
         Error::BlockOutOfRange { side, block, .. } if block.cast_signed() < 0 => {
@@ -40,6 +37,7 @@ pub fn of(error: &Error) -> String {
             return format!("{list}: {error}; see num_tokens and null_block");
         }
         Error::NotInPlace { .. } => "the source and the destination start at the same address",
+        Error::SlotCountMismatch { .. } => "see source_slots and slots",
         Error::DuplicateDestination { .. } => "see destination_blocks",
         Error::UnmappedBlocks { .. } => "give destination_blocks",
         Error::TooManyTokens { .. } => "see num_tokens, or the length of slots",
@@ -48,9 +46,7 @@ pub fn of(error: &Error) -> String {
         }
         Error::AmbiguousNullBlock { .. } => "give null_block=(source's, destination's), with None for none",
         Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
-        Error::BackendUnavailable { reason, .. } if reason.contains("has not asked") => {
-            "call kvpack.enable_backend(\"amx\") first"
-        }
+        _ if error.kind() == ErrorKind::Permission => "call kvpack.enable_backend(\"amx\") first",
         Error::BackendUnavailable { .. } => "see kvpack.backends()",
         Error::Overflow { what, .. } => {
             return format!("{what} overflows: it must be at most sys.maxsize bytes");
@@ -70,7 +66,7 @@ pub fn of_reshape_and_cache(error: &Error) -> String {
             python_name(to)
         ),
         Error::InvalidScale { half, .. } => format!("{error}; see {}_scale", &half[..1]),
-        Error::ShapeMismatch { dimension, from, to, .. } if dimension.contains("head") => {
+        Error::ShapeMismatch { from, to, .. } if error.kind() == ErrorKind::HeadCount => {
             format!("key and value have {from} heads but the caches have {to}")
         }
         _ => of(error),
@@ -80,25 +76,28 @@ pub fn of_reshape_and_cache(error: &Error) -> String {
 const WIDE: &str = "float16, bfloat16 or float32";
 const HEADS: &str = "heads=range(start, stop) and destination_head";
 
-fn invalid_cast(from: DType, to: DType) -> String {
-    let rule = match (from.size(), to.size()) {
-        _ if from == to => {
-            "scales apply only when quantising to fp8 from a wider float, or dequantising, so leave cast out"
-        }
-        _ if is_bits(from) => {
-            "integers are never cast, so give the source's Cache a dtype=... that says what they hold"
-        }
-        _ if is_bits(to) => {
-            "nothing is cast to integers, so give the destination's Cache a dtype=... that says what they hold"
-        }
-        (2.., 1) => "it loses precision, so ask for it with cast=kvpack.Quantize(key_scale, value_scale)",
-        (1, 2..) => {
-            "ask for it with cast=kvpack.Dequantize(key_scale, value_scale) or, without scales, cast=\"round\""
-        }
-        _ => "it changes the bits, so ask for a rounding cast with cast=\"round\"",
-    };
+const CASTS: [(Cast, &str); 4] = [
+    (Cast::Quantize { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Quantize(key_scale, value_scale)"),
+    (Cast::Dequantize { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Dequantize(key_scale, value_scale)"),
+    (Cast::Rescale { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Rescale(key_scale, value_scale)"),
+    (Cast::Round, "cast=\"round\""),
+];
+
+/// The library's `rule` says which casts suit and what they lose. This adds how they are spelled.
+fn invalid_cast(from: DType, to: DType, rule: &str) -> String {
     if is_bits(from) || is_bits(to) {
-        return format!("cannot convert {} to {}: {rule}", name(from), name(to));
+        let side = if is_bits(from) { "source" } else { "destination" };
+        return format!(
+            "cannot convert {} to {}: {rule}, so give the {side}'s Cache a dtype=... that says what its integers hold, \
+             which for 8-bit numbers is \"int8\"",
+            name(from),
+            name(to)
+        );
     }
-    format!("cannot convert {from} to {to} ({} to {}): {rule}", python_name(from), python_name(to))
+    let suitable =
+        CASTS.iter().filter(|(cast, _)| cast.suits(from, to) && (from != to || *cast != Cast::Round));
+    let gifts = suitable.map(|(_, spelling)| format!("give {spelling}"));
+    let remedy = Vec::from_iter((from == to).then(|| "leave cast out".to_owned()).into_iter().chain(gifts))
+        .join(", or ");
+    format!("cannot convert {from} to {to} ({} to {}): {rule}; {remedy}", python_name(from), python_name(to))
 }

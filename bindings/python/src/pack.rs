@@ -1,15 +1,15 @@
 //! Packing and unpacking vLLM's fused cache in place.
 
-use kvpack::{DType, Format, Layout, Request};
+use kvpack::{DType, Format, Layout, Tokens};
 use pyo3::prelude::*;
 
 use crate::cache::{Cache, Layer};
-use crate::error::{Result, refuse};
-use crate::job::{self, Step};
+use crate::error::{Result, refuse, with_room};
+use crate::export::Access;
 use crate::plans::Recipe;
-use crate::tensor::Access;
+use crate::step::Step;
 use crate::threads::Threads;
-use crate::{dtype, ids};
+use crate::{ids, job, names};
 
 /// Packs `blocks` of a fused [blocks, heads, block_size, key_dim + value_dim] cache in place.
 ///
@@ -64,19 +64,19 @@ fn in_place(
     recipe: &Recipe,
 ) -> Result<()> {
     let py = cache.py();
-    let blocks = ids::blocks("blocks", blocks)?;
+    let blocks = ids::list("blocks", blocks)?;
     let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    let request = ids::qualify(Request::blocks(&blocks), tokens, ids::null_blocks(null_block, [true; 2])?);
+    let request = ids::qualify(Tokens::blocks(&blocks).into(), tokens, ids::null_blocks(null_block)?);
     let layout = (layout != "auto").then(|| layout.parse()).transpose()?;
     let layers =
         Cache::fused(cache, "head-major", "plain", key_dim, None)?.open(py, "cache", Access::Write)?;
 
-    let mut steps = Vec::with_capacity(layers.len());
+    let mut steps = with_room(layers.len(), "the layers")?;
     for (index, layer) in layers.iter().enumerate() {
         let packed = packed(layer, layout).map_err(|refusal| refusal.in_layer(index, layers.len()))?;
         steps.push(Step { source: layer, destination: layer, format: packed, recipe: recipe.clone() });
     }
-    job::run(py, &steps, request, threads).map(drop)
+    job::run(py, &steps, request, threads, None)
 }
 
 fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {
@@ -97,7 +97,7 @@ fn packed(layer: &Layer, layout: Option<Layout>) -> Result<Format> {
             Value,
             "layout=\"auto\" cannot decide for a tensor of {}, whose layout depends on the model's \
              dtype: name one, or ask kvpack.vllm_layout",
-            dtype::python_name(dtype)
+            names::python_name(dtype)
         ),
     })
 }

@@ -1,18 +1,33 @@
-//! Building plans, and keeping the latest for the calls that follow.
+//! Building plans, and keeping them for the calls that follow.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use kvpack::{Backend, Cast, Format, Plan, Rotary};
+use pyo3::prelude::*;
 
+use crate::cast::{self, Casts};
 use crate::error::{Refusal, Result};
+use crate::kept::Kept;
 use crate::message;
 
-/// Enough for a model whose every layer has fp8 scales of its own.
-const KEPT_PLANS: usize = 128;
+/// In units of about 3 KiB, of which a plan takes one, and one more for each of its casts.
+const BUDGET: usize = 8192;
+
+type Entry = (Recipe, [Format; 2], Arc<Plan>);
 
 /// Only ever tried, never waited for: whoever finds it held, as a forked child might, builds a plan instead.
-static KEPT: Mutex<Kept> = Mutex::new(Kept { plans: Vec::new(), last_used: 0, added: 0 });
+static KEPT: Mutex<Kept<Entry>> = Mutex::new(Kept::new(BUDGET));
+static BUILT: AtomicUsize = AtomicUsize::new(0);
+
+/// How many plans the process has had to build.
+#[pyfunction]
+#[pyo3(name = "_plans_built")]
+pub fn plans_built() -> usize {
+    BUILT.load(Relaxed)
+}
 
 /// All that a plan depends on, besides its formats.
 #[derive(Clone, PartialEq)]
@@ -27,29 +42,47 @@ pub enum Recipe {
 pub struct Options {
     pub heads: Option<Range<usize>>,
     pub destination_head: Option<usize>,
-    /// None, one for all heads, or one for each.
-    pub casts: Vec<Cast>,
+    pub casts: Option<Casts>,
     pub rotary: Option<(Rotary, Option<usize>)>,
     pub backend: Option<Backend>,
-}
-
-struct Kept {
-    plans: Vec<(Recipe, [Format; 2], Arc<Plan>)>,
-    last_used: usize,
-    added: usize,
 }
 
 impl Recipe {
     /// For `Pack` and `Unpack` alike, the plain format comes first.
     pub fn plan(&self, formats: [&Format; 2]) -> Result<Arc<Plan>> {
-        if let Some(plan) = KEPT.try_lock().ok().and_then(|mut kept| kept.find(self, formats)) {
-            return Ok(plan);
+        let is_wanted = |(recipe, known, _): &Entry| recipe == self && known.each_ref() == formats;
+        if let Ok(mut kept) = KEPT.try_lock()
+            && let Some((.., plan)) = kept.find(is_wanted, || self.hash(formats))
+        {
+            return Ok(plan.clone());
         }
         let plan = Arc::new(self.build(formats)?);
+        BUILT.fetch_add(1, Relaxed);
         if let Ok(mut kept) = KEPT.try_lock() {
-            kept.add(self.clone(), formats.map(|&format| format), plan.clone());
+            let entry = (self.clone(), formats.map(|&format| format), plan.clone());
+            kept.add(entry, self.hash(formats), 1 + self.casts().len());
         }
         Ok(plan)
+    }
+
+    fn casts(&self) -> &[Cast] {
+        match self {
+            Self::Pack | Self::Unpack => &[],
+            Self::Convert(options) => options.casts(),
+            Self::ReshapeAndCache(cast) => cast.as_slice(),
+        }
+    }
+
+    fn hash(&self, formats: [&Format; 2]) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (std::mem::discriminant(self), formats).hash(&mut hasher);
+        if let Self::Convert(Options { heads, destination_head, casts: _, rotary, backend }) = self {
+            (heads, destination_head, rotary, backend.map(Backend::name)).hash(&mut hasher);
+        }
+        for cast in self.casts() {
+            (std::mem::discriminant(cast), cast::scales(cast).map(f32::to_bits)).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     #[cold]
@@ -58,24 +91,35 @@ impl Recipe {
             Self::Pack => Ok(Plan::pack(from, to.layout())?),
             Self::Unpack => Ok(Plan::unpack(from, to.layout())?),
             Self::Convert(ref options) => Ok(options.build(from, to)?),
-            Self::ReshapeAndCache(cast) => Options { casts: Vec::from_iter(cast), ..Options::default() }
-                .build(from, to)
-                .map_err(|error| Refusal::worded(&error, message::of_reshape_and_cache)),
+            Self::ReshapeAndCache(cast) => {
+                Options { casts: cast.map(|cast| Arc::new(vec![cast])), ..Options::default() }
+                    .build(from, to)
+                    .map_err(|error| Refusal::worded(&error, message::of_reshape_and_cache))
+            }
         }
     }
 }
 
 impl Options {
+    /// Those of the source, and the destination's first.
+    pub fn heads(&self, source: &Format) -> (Range<usize>, usize) {
+        (self.heads.clone().unwrap_or(0..source.shape().heads), self.destination_head.unwrap_or(0))
+    }
+
+    fn casts(&self) -> &[Cast] {
+        self.casts.as_ref().map_or(&[], |casts| casts)
+    }
+
     fn build(&self, from: Format, to: Format) -> kvpack::Result<Plan> {
         let mut builder = Plan::builder(from, to);
         if self.heads.is_some() || self.destination_head.is_some() {
-            let heads = self.heads.clone().unwrap_or(0..from.shape().heads);
-            builder = builder.heads(heads, self.destination_head.unwrap_or(0));
+            let (heads, first) = self.heads(&from);
+            builder = builder.heads(heads, first);
         }
-        builder = match self.casts[..] {
+        builder = match *self.casts() {
             [] => builder,
             [cast] => builder.cast(cast),
-            _ => builder.cast_by_head(self.casts.clone()),
+            _ => builder.cast_by_head(self.casts().iter().copied()),
         };
         if let Some((rotary, channels)) = self.rotary {
             builder = builder.rotary(rotary, channels);
@@ -84,25 +128,5 @@ impl Options {
             builder = builder.backend(backend);
         }
         builder.build()
-    }
-}
-
-impl Kept {
-    /// Layers come round in the same order, so the plan is most often the last one used or the one after it.
-    fn find(&mut self, recipe: &Recipe, formats: [&Format; 2]) -> Option<Arc<Plan>> {
-        let mut order = (self.last_used..self.plans.len()).chain(0..self.last_used);
-        self.last_used =
-            order.find(|&at| self.plans[at].0 == *recipe && self.plans[at].1.each_ref() == formats)?;
-        Some(self.plans[self.last_used].2.clone())
-    }
-
-    /// Takes the place of the oldest, once there are enough.
-    fn add(&mut self, recipe: Recipe, formats: [Format; 2], plan: Arc<Plan>) {
-        self.last_used = self.added % KEPT_PLANS;
-        self.added += 1;
-        match self.plans.get_mut(self.last_used) {
-            Some(oldest) => *oldest = (recipe, formats, plan),
-            None => self.plans.push((recipe, formats, plan)),
-        }
     }
 }

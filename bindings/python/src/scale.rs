@@ -3,25 +3,38 @@
 use std::fmt;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
-use pyo3::{Borrowed, intern};
+use pyo3::types::{PyFloat, PyList, PyTuple};
+use pyo3::{Borrowed, IntoPyObjectExt, intern};
 
-use crate::error::refuse;
+use crate::error::{Result, is_refusal, refuse, reserve};
 
 /// NumPy's limit. It also ends a list that holds itself.
 const MOST_AXES: usize = 64;
 
 /// A copy, so that a cast stays as it was made.
-#[derive(Clone, IntoPyObject)]
 pub enum Scale {
     Number(f32),
     ByHead(Vec<f32>),
-    /// There is a row, and all are equally long.
-    ByLayer(Vec<Vec<f32>>),
+    /// One or more rows of `columns`.
+    ByLayer {
+        numbers: Vec<f32>,
+        columns: usize,
+    },
 }
 
 impl Scale {
     pub const ONE: Self = Self::Number(1.0);
+
+    /// A float, or lists of them.
+    pub fn to_python<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Number(number) => number.into_bound_py_any(py),
+            Self::ByHead(row) => row.into_bound_py_any(py),
+            Self::ByLayer { numbers, columns } => {
+                PyList::new(py, numbers.chunks(*columns)).map(Bound::into_any)
+            }
+        }
+    }
 }
 
 impl FromPyObject<'_, '_> for Scale {
@@ -34,20 +47,21 @@ impl FromPyObject<'_, '_> for Scale {
             // Engines keep a layer's one scale in a tensor of any rank.
             (_, &[number]) => Ok(Self::Number(number)),
             ([_], [_, ..]) => Ok(Self::ByHead(numbers)),
-            (&[_, heads], [_, ..]) => Ok(Self::ByLayer(numbers.chunks(heads).map(<[_]>::to_vec).collect())),
+            (&[_, columns], [_, ..]) => Ok(Self::ByLayer { numbers, columns }),
             _ => refuse!(
                 Value,
-                "a scale has shape {shape:?}: expected a number, [heads], [layers, heads] or [layers, 1]"
+                "a scale has shape {shape:?}: expected a number, [heads], [1, heads], [layers, heads] or [layers, 1]"
             ),
         }
     }
 }
 
-/// Appends the numbers, and gives their shape. Arrays of any library, type and device have `tolist`.
-fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> PyResult<Vec<usize>> {
-    let listed = object.getattr_opt(intern!(object.py(), "tolist"))?.map(|list| list.call0()).transpose()?;
+/// Appends the numbers, and gives their shape.
+fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> Result<Vec<usize>> {
+    let listed = listed(object)?;
     let object = listed.as_ref().unwrap_or(object);
     if axes == 0 || !(object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()) {
+        reserve(numbers, 1, "a scale")?;
         numbers.push(object.extract()?);
         return Ok(Vec::new());
     }
@@ -63,12 +77,28 @@ fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> Py
     Ok([vec![len], first.unwrap_or_default()].concat())
 }
 
+/// The number or the items of an array, of any library, type and device.
+fn listed<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = object.py();
+    let is_refused = |result: &PyResult<_>| result.as_ref().is_err_and(|error| is_refusal(py, error));
+    let Some(to_list) = object.getattr_opt(intern!(py, "tolist"))? else { return Ok(None) };
+    let mut listed = to_list.call0();
+    // torch refuses that for a subclass such as DTensor, and for a sparse tensor.
+    if is_refused(&listed) {
+        listed = py.get_type::<PyFloat>().call1((object,));
+    }
+    if is_refused(&listed) {
+        listed = py.get_type::<PyList>().call1((object,));
+    }
+    listed.map(Some)
+}
+
 impl fmt::Display for Scale {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(number) => write!(f, "{number:?}"),
             Self::ByHead(row) => write!(f, "{row:?}"),
-            Self::ByLayer(rows) => write!(f, "{rows:?}"),
+            Self::ByLayer { numbers, columns } => f.debug_list().entries(numbers.chunks(*columns)).finish(),
         }
     }
 }

@@ -3,14 +3,14 @@
 use kvpack::{Cast, DType, Layout, Order, Request};
 use pyo3::prelude::*;
 
-use crate::cache::Layer;
+use crate::cache::{self, Layer};
 use crate::error::{Refusal, Result, refuse, type_name};
-use crate::export::is_tensor;
-use crate::ids;
-use crate::job::{self, Step};
+use crate::export::{Access, is_tensor};
 use crate::plans::Recipe;
-use crate::tensor::{Access, Tensor};
+use crate::step::Step;
+use crate::tensor::Tensor;
 use crate::threads::Threads;
+use crate::{ids, job};
 
 /// vLLM's names for a cache's type, and the type where it is fp8.
 const KV_CACHE_DTYPES: [(&str, Option<DType>); 6] = [
@@ -48,27 +48,22 @@ pub fn reshape_and_cache(
         let known = KV_CACHE_DTYPES.map(|known| known.0).join(", ");
         refuse!(Value, "unknown kv_cache_dtype {kv_cache_dtype:?}: expected one of {known}");
     };
-    let scale = |given: Option<&Bound<'_, PyAny>>| given.map_or(Ok(1.0), |scale| scale.extract::<f32>());
-    let quantize =
-        |_| PyResult::Ok(Cast::Quantize { key_scale: scale(k_scale)?, value_scale: scale(v_scale)? });
-    let cast = stated.map(quantize).transpose()?;
-
     let key = match open("key", key, Some(3), Access::Read) {
         // A batch without tokens may come as a tensor that has no memory to share.
         Err(refusal) if !matches!(refusal, Refusal::Python(_)) && has_no_tokens(key)? => return Ok(()),
         key => key?,
     };
-    let slot_mapping = open("slot_mapping", slot_mapping, Some(1), Access::Read)?;
-    let (tokens, slots) = (key.axes()[0].len, slot_mapping.axes()[0].len);
-    if slots < tokens {
-        refuse!(Value, "slot_mapping has {slots} slots for {tokens} tokens");
-    }
-    if tokens == 0 {
-        return Ok(());
-    }
+    // Then the other arguments may be mere placeholders.
+    let tokens @ 1.. = key.axes()[0].len else { return Ok(()) };
     // Like vLLM's op, ignore the padding of a longer mapping.
-    let slots =
-        ids::from_tensor(&slot_mapping, tokens, Ok).map_err(|refusal| refusal.about("slot_mapping"))?;
+    let slots = ids::first("slot_mapping", slot_mapping, tokens)?;
+    if slots.len() < tokens {
+        refuse!(Value, "slot_mapping has {} slots for {tokens} tokens", slots.len());
+    }
+    let scale = |given: Option<&Bound<'_, PyAny>>| given.map_or(Ok(1.0), |scale| scale.extract::<f32>());
+    let quantize =
+        |_| PyResult::Ok(Cast::Quantize { key_scale: scale(k_scale)?, value_scale: scale(v_scale)? });
+    let cast = stated.map(quantize).transpose()?;
 
     let source = Layer::split(key, open("value", value, None, Access::Read)?, Order::TokenMajor, None)
         .map_err(|refusal| refusal.about("key and value"))?;
@@ -81,12 +76,16 @@ pub fn reshape_and_cache(
 
     let step =
         Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
-    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp).map(drop)
+    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp, None)
 }
 
 fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {
     if !is_tensor(object)? {
-        refuse!(Type, "{name} must be a tensor, not {}", type_name(object)?);
+        // As in `convert`, a list of one layer is that layer.
+        return match &cache::list(object)?[..] {
+            [only] if is_tensor(only.bind(object.py()))? => open(name, only.bind(object.py()), axes, access),
+            _ => refuse!(Type, "{name} must be a tensor, not {}", type_name(object)?),
+        };
     }
     let tensor = Tensor::new(object, access).map_err(|refusal| refusal.about(name))?;
     if let Some(axes) = axes.filter(|&axes| axes != tensor.axes().len()) {

@@ -120,7 +120,7 @@ unsafe fn cast_singly<From: Widen, To: Narrow>(
 macro_rules! cast_table {
     ($kernel:ident) => {
         |from, to| {
-            use $crate::arch::generic::element::{Bf16, F16, F32, Fp8};
+            use $crate::arch::generic::element::{Bf16, F16, F32, Fp8, I8};
             use $crate::format::DType;
             match (from, to) {
                 (DType::F16, DType::Bf16) => $kernel::<F16, Bf16>,
@@ -135,6 +135,9 @@ macro_rules! cast_table {
                 (DType::F32, DType::Bf16) => $kernel::<F32, Bf16>,
                 (DType::F32, DType::F8E4M3 | DType::F8E4M3Fnuz) => $kernel::<F32, Fp8<3>>,
                 (DType::F32, DType::F8E5M2 | DType::F8E5M2Fnuz) => $kernel::<F32, Fp8<2>>,
+                (DType::F16, DType::I8) => $kernel::<F16, I8>,
+                (DType::Bf16, DType::I8) => $kernel::<Bf16, I8>,
+                (DType::F32, DType::I8) => $kernel::<F32, I8>,
                 _ => unreachable!("no plan casts {from} to {to}"),
             }
         }

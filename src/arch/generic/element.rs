@@ -6,7 +6,7 @@ use crate::format::DType;
 /// The vectors that are narrowed together. Their fp8 codes fill one.
 pub const BATCH: usize = 4;
 
-/// What narrowing to fp8 needs, and other types ignore. With it, one kernel serves both types of a mantissa.
+/// What narrowing to 8 bits needs, and other types ignore. With it, one kernel serves both fp8 types of a mantissa.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quantizer {
     factor: f32,
@@ -17,7 +17,7 @@ pub struct Quantizer {
 
 impl Quantizer {
     pub fn new(to: DType, scale: f32) -> Self {
-        let Some(fp8) = to.fp8() else { return Self::default() };
+        let Some(fp8) = to.fp8() else { return Self { factor: scale.recip(), ..Self::default() } };
         // An fnuz code stands for half as much as it does in the other type.
         let (doubling, signable) = if fp8.has_negative_zero() { (1.0, 0x80) } else { (2.0, 0x7f) };
         Self { factor: doubling * scale.recip(), largest_code: fp8.largest_code, signable }
@@ -47,6 +47,7 @@ pub trait Narrow {
 pub struct F32;
 pub struct F16;
 pub struct Bf16;
+pub struct I8;
 /// fp8 with `MANTISSA` bits of mantissa.
 pub struct Fp8<const MANTISSA: u32>;
 
@@ -145,6 +146,27 @@ impl<const MANTISSA: u32> Narrow for Fp8<MANTISSA> {
             let codes = L::to_bytes(codes).min_u8(largest_code);
             let signable = codes.add(L::splat(u32::from_ne_bytes([signable; 4]))).and(L::splat(0x8080_8080));
             codes.or(L::to_bytes(values).and(signable)).store_bytes(to);
+        }
+    }
+}
+
+impl Narrow for I8 {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn narrow<L: Lanes>(mut values: [L; BATCH], quantizer: Quantizer, to: *mut u8) {
+        /// Adding this rounds a small number to the nearest even integer, and adds that to its bits.
+        const ROUNDER: u32 = 12_582_912f32.to_bits();
+        // SAFETY: the caller vouches for the CPU, and for the one vector of bytes that a batch makes.
+        unsafe {
+            let (minus_one, limit) = (L::splat((-1f32).to_bits()), L::splat(128f32.to_bits()));
+            for value in &mut values {
+                let capped = value.mul_f32(L::splat(quantizer.factor.to_bits())).min_f32(limit);
+                let negated = capped.mul_f32(minus_one).min_f32(limit);
+                *value =
+                    negated.mul_add_f32(minus_one, L::splat(ROUNDER)).add(L::splat(ROUNDER.wrapping_neg()));
+            }
+            L::to_bytes(values).store_bytes(to);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Casting from fp8: there are only 256 inputs, so their results are looked up.
+//! Casting from 8 bits: there are only 256 inputs, so their results are looked up.
 
 use super::{Vector, align_frame};
 use crate::arch::{Pulse, Rows, Traffic};
@@ -16,19 +16,41 @@ pub struct Table {
     /// For each byte of the result, the entries of the codes without a sign. Each is XORed with that of the slice
     /// before, so an entry is the XOR of its place in all the slices up to its own.
     planes: [[u8; MAGNITUDES]; 4],
+    signs: Signs,
     /// The sign bit, if the result has a negative zero.
     sign_of_zero: u8,
 }
 
+/// What a negative code gives. That which is the sign bit alone is free to give anything.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Signs {
+    /// What it does without its sign bit, with the sign set if that result has one.
+    Kept,
+    /// The same for its two's complement.
+    Negated,
+    /// Any byte. The second plane has those.
+    Apart,
+}
+
 impl Table {
-    /// A negative code must give what its magnitude does, with the sign set if that result has one. Only the code of
-    /// negative zero, which may stand for NaN, is free.
-    pub fn new(to: DType, result: impl Fn(u8) -> u32) -> Self {
+    /// Between floats, and from int8 to a wider float, `result` must treat both signs alike.
+    pub fn new(from: DType, to: DType, result: impl Fn(u8) -> u32) -> Self {
+        let signs = match (from, to) {
+            (DType::I8, _) if to.size() > 1 => Signs::Negated,
+            (DType::I8, _) | (_, DType::I8) => Signs::Apart,
+            _ => Signs::Kept,
+        };
         let entries: [u32; 256] = std::array::from_fn(|code| result(code as u8));
-        let step = |code: usize| entries[code] ^ code.checked_sub(SLICE).map_or(0, |before| entries[before]);
-        let planes = std::array::from_fn(|byte| std::array::from_fn(|code| step(code).to_le_bytes()[byte]));
+        let entry = |plane: usize, code: usize| match (signs, plane) {
+            (Signs::Apart, 1) => entries[MAGNITUDES + code] as u8,
+            _ => entries[code].to_le_bytes()[plane],
+        };
+        let step = |plane, code: usize| {
+            entry(plane, code) ^ code.checked_sub(SLICE).map_or(0, |before| entry(plane, before))
+        };
+        let planes = std::array::from_fn(|plane| std::array::from_fn(|code| step(plane, code)));
         let sign_of_zero = if to.fp8().is_none_or(Fp8::has_negative_zero) { Fp8::SIGN } else { 0 };
-        Self { entries, planes, sign_of_zero }
+        Self { entries, planes, signs, sign_of_zero }
     }
 }
 
@@ -59,8 +81,28 @@ pub trait Bytes: Vector {
 ///
 /// The CPU must have `V`, and `rows` must be valid, from bytes to elements of `SIZE` bytes.
 #[inline(always)]
-pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, mut traffic: &mut Traffic) {
+pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, traffic: &mut Traffic) {
     align_frame();
+    // SAFETY: the caller vouches for the CPU and the rows. Each loop is compiled for the one kind of table that it gets.
+    unsafe {
+        match table.signs {
+            Signs::Kept => look_up_rows::<V, SIZE>(rows, table, Signs::Kept, traffic),
+            _ if SIZE == 1 => look_up_rows::<V, SIZE>(rows, table, Signs::Apart, traffic),
+            _ => look_up_rows::<V, SIZE>(rows, table, Signs::Negated, traffic),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`look_up`].
+#[inline(always)]
+unsafe fn look_up_rows<V: Bytes, const SIZE: usize>(
+    rows: &Rows,
+    table: &Table,
+    signs: Signs,
+    mut traffic: &mut Traffic,
+) {
     let Rows { from, to, count, bytes } = *rows;
     // SAFETY: the caller vouches for the CPU and for each row, and every vector ends within its row.
     unsafe {
@@ -71,10 +113,10 @@ pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, m
             // The last vector steps back to end with the row, so in place it is read before the others are written.
             let (last_codes, mut at) = (V::load(from.at(row, last)), 0);
             while at < last {
-                translate::<V, SIZE>(V::load(from.at(row, at)), table, to.at(row, at * SIZE));
+                translate::<V, SIZE>(V::load(from.at(row, at)), table, signs, to.at(row, at * SIZE));
                 at += V::BYTES;
             }
-            translate::<V, SIZE>(last_codes, table, to.at(row, last * SIZE));
+            translate::<V, SIZE>(last_codes, table, signs, to.at(row, last * SIZE));
             traffic.beat(bytes.div_ceil(BEAT_ELEMENTS));
         }
     }
@@ -84,22 +126,31 @@ pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, m
 ///
 /// The CPU must have `V`, and `SIZE` vectors must be writable at `to`.
 #[inline(always)]
-unsafe fn translate<V: Bytes, const SIZE: usize>(codes: V, table: &Table, to: *mut u8) {
+unsafe fn translate<V: Bytes, const SIZE: usize>(codes: V, table: &Table, signs: Signs, to: *mut u8) {
     // SAFETY: the caller vouches for the CPU, and for the vectors that are stored.
     unsafe {
         let codes = if SIZE == 1 { codes } else { codes.permute(&const { dealt(V::BYTES / SLICE, SIZE) }) };
         let (zero, sign_bit) = (V::repeat(0), V::repeat(Fp8::SIGN));
-        let (mut planes, mut indices) = ([zero; 4], codes.bit_and(V::repeat(!Fp8::SIGN)));
+        let (mut planes, code_signs) = ([zero; 4], codes.bit_and(sign_bit));
+        let mut indices = match signs {
+            Signs::Negated => code_signs.if_equal(zero, codes, zero.subtract(codes)),
+            _ => codes.bit_and(V::repeat(!Fp8::SIGN)),
+        };
         for slice in 0..MAGNITUDES / SLICE {
-            for (plane, entries) in planes[..SIZE].iter_mut().zip(&table.planes) {
+            for (plane, entries) in
+                planes[..if signs == Signs::Apart { 2 } else { SIZE }].iter_mut().zip(&table.planes)
+            {
                 *plane = plane.bit_xor(V::repeat_lane(&entries.as_chunks().0[slice]).pick(indices));
             }
             indices = indices.subtract(V::repeat(SLICE as u8));
         }
+        if signs == Signs::Apart {
+            return code_signs.if_equal(zero, planes[0], planes[1]).store(to);
+        }
         let top = planes[SIZE - 1];
-        let signs =
+        let kept =
             if SIZE == 1 { top.if_equal(zero, V::repeat(table.sign_of_zero), sign_bit) } else { sign_bit };
-        planes[SIZE - 1] = top.bit_or(codes.bit_and(signs));
+        planes[SIZE - 1] = top.bit_or(codes.bit_and(kept));
         for (plane, byte) in planes[..SIZE].iter_mut().zip(table.entries[MAGNITUDES].to_le_bytes()) {
             *plane = codes.if_equal(sign_bit, V::repeat(byte), *plane);
         }

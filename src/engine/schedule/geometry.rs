@@ -47,7 +47,7 @@ pub struct Step {
 }
 
 impl Geometry {
-    /// `None` unless gapless tiles of one size and type are packed or unpacked, and their cells are whole lanes.
+    /// `None` unless gapless tiles of one size are packed or unpacked, and their cells are whole lanes.
     pub fn new(
         from: &Format,
         to: &Format,
@@ -56,7 +56,7 @@ impl Geometry {
         in_place: bool,
     ) -> Option<Self> {
         let tokens = to.shape().block_size;
-        let alike = (from.shape().block_size, from.dtype()) == (tokens, to.dtype());
+        let alike = (from.shape().block_size, from.dtype().size()) == (tokens, to.dtype().size());
         let rows = source.map(|side| side.row_bytes());
         let fits = |side: &Side| {
             side.row_bytes().is_multiple_of(LANE)

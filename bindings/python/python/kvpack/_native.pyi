@@ -6,9 +6,12 @@ __all__ = [
     "Cache",
     "Dequantize",
     "Quantize",
+    "Rescale",
     "_Batch",
     "__version__",
+    "_plans_built",
     "_run_program",
+    "_tile_shapes",
     "_vllm_reads_alike_everywhere",
     "backends",
     "convert",
@@ -28,6 +31,7 @@ _Layers: TypeAlias = _Tensor | Sequence[_Tensor]
 _Ids: TypeAlias = _Tensor | Sequence[SupportsIndex]
 _Scale: TypeAlias = float | _Tensor | Sequence[_Scale]
 _Order: TypeAlias = Literal["head-major", "token-major"]
+_Cast: TypeAlias = Literal["round"] | Quantize | Dequantize | Rescale
 _Threads: TypeAlias = int | Literal["openmp"]
 # A name such as "bf16", or a dtype of torch or NumPy.
 _DType: TypeAlias = object
@@ -88,8 +92,6 @@ class _Batch:
     @property
     def rotary(self) -> tuple[str, int] | None: ...
     @property
-    def fills_blocks(self) -> bool: ...
-    @property
     def host_spans(self) -> list[tuple[int, int]]: ...
     def __len__(self) -> int: ...
     def layer(self, position: int) -> tuple[int, list[list[Any]], list[list[float]]]: ...
@@ -114,6 +116,15 @@ class Dequantize:
     @property
     def value_scale(self) -> Any: ...
 
+@final
+class Rescale:
+    def __new__(cls, key_scale: _Scale = 1.0, value_scale: _Scale = 1.0) -> Rescale: ...
+    # A float, or lists of them.
+    @property
+    def key_scale(self) -> Any: ...
+    @property
+    def value_scale(self) -> Any: ...
+
 def convert(
     source: Cache,
     destination: Cache,
@@ -121,11 +132,12 @@ def convert(
     destination_blocks: _Ids | None = None,
     *,
     slots: _Ids | None = None,
+    source_slots: _Ids | None = None,
     num_tokens: int | None = None,
     null_block: int | tuple[int | None, int | None] | None = None,
     heads: range | None = None,
     destination_head: int | None = None,
-    cast: Literal["round"] | Quantize | Dequantize | None = None,
+    cast: _Cast | None = None,
     rotary: Literal["to-interleaved", "to-halves"] | None = None,
     rotary_dim: int | None = None,
     backend: str | None = None,
@@ -146,12 +158,14 @@ def reshape_and_cache(
     value: _Tensor,
     key_cache: _Tensor,
     value_cache: _Tensor,
-    slot_mapping: _Tensor,
+    slot_mapping: _Ids,
     isa: str,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     kv_cache_dtype: str = "auto",
 ) -> None: ...
+def _plans_built() -> int: ...
+def _tile_shapes(layout: str, dtype: _DType, block_size: int, dim: int, /) -> list[list[int]]: ...
 def _run_program(arguments: Sequence[str], vllm: tuple[str | None, bool, str] | None, /) -> NoReturn: ...
 def _vllm_reads_alike_everywhere(
     model_dtype: str, cache_dtype: str, block_size: int, dim: int, /

@@ -2,11 +2,15 @@
 
 use std::collections::HashMap;
 
-use kvpack::outline::{self, Move, Place};
+use kvpack::offload::Move;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use super::{Batch, Side, bytes_of};
+use super::layers::Layers;
+use super::side::Side;
+use crate::error::{Result, no_memory, reserve};
+use crate::names::is_bits;
+use crate::place::Place;
 
 /// The entry of a token that is left alone, and of one that becomes zero.
 const SKIP: i64 = -1;
@@ -17,6 +21,7 @@ const MOST_PACKED_TOKENS: usize = 256;
 const MOST_PLAIN_TOKENS: usize = 64;
 /// The widest access of a GPU's thread, in bytes.
 const VECTOR: usize = 16;
+const PURPOSE: &str = "the GPU kernel's table";
 
 #[derive(IntoPyObject)]
 pub struct Table<'py> {
@@ -32,13 +37,16 @@ pub struct Table<'py> {
     is_whole: bool,
     /// The bytes that every address and stride of the walked side is a multiple of.
     alignment: usize,
+    /// Whether any element is computed, and not just moved.
+    casts: bool,
 }
 
 impl<'py> Table<'py> {
-    pub fn new(py: Python<'py>, batch: &Batch) -> Option<Self> {
-        let sides = [&batch.sides.0, &batch.sides.1];
-        if !sides.into_iter().all(is_covered) {
-            return None;
+    pub fn new(py: Python<'py>, layers: &Layers) -> Result<Option<Self>> {
+        let sides = &layers.sides;
+        // The kernel's programs run in no order.
+        if layers.may_overwrite_its_source || !sides.iter().all(is_covered) {
+            return Ok(None);
         }
         // Only long, consecutive accesses use the link well, so the kernel follows the host's order.
         let walks_source = sides[0].device.is_none();
@@ -50,33 +58,46 @@ impl<'py> Table<'py> {
             sizes[0].min(MOST_PLAIN_TOKENS).next_power_of_two()
         };
 
-        let treats_alike = batch.rotary.is_none()
-            && batch.layers.iter().flat_map(|layer| &layer.scales).all(|[keys, values]| keys == values);
-        let (is_merged, places) = match sides.map(|side| outline::whole_rows(&side.format)) {
+        let mut scales = layers.all.iter().flat_map(|layer| layer.scales());
+        let treats_alike = layers.rotary.is_none() && scales.all(|[keys, values]| keys == values);
+        let (is_merged, places) = match sides.each_ref().map(|side| side.whole_rows) {
             [Some(from), Some(to)] if treats_alike => (true, [vec![from], vec![to]]),
-            _ => (false, sides.map(|side| Vec::from_iter(outline::places(&side.format)))),
+            _ => (false, sides.each_ref().map(|side| side.places.clone())),
         };
         let mut words = vec![0; 4];
-        let is_aligned = push_records(&mut words, batch, order, &places);
+        let is_aligned = push_records(&mut words, layers, order, &places)?;
         let rows_at = words.len();
-        push_rows(&mut words, &batch.moves, walks_source, tokens, sizes);
+        push_rows(&mut words, &layers.moves, walks_source, tokens, sizes)?;
         let rows = (words.len() - rows_at) / (2 + tokens);
-        let tasks = batch.layers.len() * rows * batch.heads;
-        words[..4].copy_from_slice(&[tasks, rows, batch.heads, rows_at].map(|word| word as i64));
+        let tasks = layers.all.len() * rows * layers.heads;
+        words[..4].copy_from_slice(&[tasks, rows, layers.heads, rows_at].map(|word| word as i64));
 
-        let is_whole = !walks_source && batch.moves.iter().map(|run| run.len).sum::<usize>() == rows * tokens;
-        let alignment = if is_aligned { VECTOR } else { sides[walked].format.dtype().size() };
-        let words = bytes_of(py, &words);
-        (tasks < 1 << 30).then_some(Self {
-            words,
+        let [from, to] = sides.each_ref().map(|side| side.format.dtype());
+        let is_scaled = layers.all.iter().flat_map(|layer| layer.scales()).any(|scales| scales != [1.0; 2]);
+        let table = Self {
+            words: bytes_of(py, words.len(), words.into_iter())?,
             tasks,
             tokens,
             walks_source,
             is_merged,
-            is_whole,
-            alignment,
-        })
+            is_whole: !walks_source && layers.slots() == rows * tokens,
+            alignment: if is_aligned { VECTOR } else { sides[walked].format.dtype().size() },
+            casts: is_scaled || !(from == to || is_bits(from) || is_bits(to)),
+        };
+        Ok((tasks < 1 << 30).then_some(table))
     }
+}
+
+/// So many int64.
+pub fn bytes_of<'py>(
+    py: Python<'py>,
+    len: usize,
+    words: impl Iterator<Item = i64>,
+) -> PyResult<Bound<'py, PyByteArray>> {
+    PyByteArray::new_with(py, len.saturating_mul(8).min(isize::MAX as usize), |bytes| {
+        bytes.as_chunks_mut().0.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = word.to_ne_bytes());
+        Ok(())
+    })
 }
 
 /// The kernel counts blocks, tokens and the elements of a row in 32 bits.
@@ -88,10 +109,16 @@ fn is_covered(side: &Side) -> bool {
 }
 
 /// `order` has the walked side first. Gives whether that side's rows are all aligned for vectors.
-fn push_records(words: &mut Vec<i64>, batch: &Batch, order: [usize; 2], places: &[Vec<Place>; 2]) -> bool {
-    let (sides, mut is_aligned) = ([&batch.sides.0, &batch.sides.1], true);
+fn push_records(
+    words: &mut Vec<i64>,
+    layers: &Layers,
+    order: [usize; 2],
+    places: &[Vec<Place>; 2],
+) -> Result<bool> {
+    let (sides, mut is_aligned) = (&layers.sides, true);
+    reserve(words, layers.all.len() * places[0].len() * (8 + layers.heads), PURPOSE)?;
     for (layer, half) in
-        batch.layers.iter().flat_map(|layer| (0..places[0].len()).map(move |half| (layer, half)))
+        layers.all.iter().flat_map(|layer| (0..places[0].len()).map(move |half| (layer, half)))
     {
         let [walked, other] = order.map(|at| {
             let (Place { offset, block, head, tokens, .. }, size) =
@@ -104,11 +131,10 @@ fn push_records(words: &mut Vec<i64>, batch: &Batch, order: [usize; 2], places: 
         is_aligned &= used.iter().all(|bytes| bytes.is_multiple_of(VECTOR));
         words.extend(walked.into_iter().chain(other).map(|bytes| bytes as i64));
 
-        let quantises = sides[1].format.dtype().size() == 1;
-        let scales = layer.scales[sides[0].first_head..][..batch.heads].iter().map(|scales| scales[half]);
-        words.extend(scales.map(|scale| i64::from(if quantises { scale.recip() } else { scale }.to_bits())));
+        let heads = sides[0].first_head..sides[0].first_head + layers.heads;
+        words.extend(heads.map(|head| i64::from(layer.factor(half, head).to_bits())));
     }
-    is_aligned
+    Ok(is_aligned)
 }
 
 /// Groups the moves by `tokens` of the walked side. The sizes are those of its blocks and of the other side's.
@@ -118,14 +144,16 @@ fn push_rows(
     walks_source: bool,
     tokens: usize,
     [size, other_size]: [usize; 2],
-) {
+) -> Result<()> {
     let mut latest = HashMap::new();
-    for &Move { to, from, len } in moves {
+    for &Move { source: from, destination: to, len, .. } in moves {
         let (walked, other) = if walks_source { (from, Some(to)) } else { (Some(to), from) };
         let (block, start) = walked.map_or((-1, 0), |slot| ((slot / size) as i64, slot % size));
         let entry = other.map(|slot| ((slot / other_size) as i64) << 32 | (slot % other_size) as i64);
         let mut token = start;
         while token < start + len {
+            reserve(words, 2 + tokens, PURPOSE)?;
+            latest.try_reserve(1).map_err(|_| no_memory::<[usize; 3]>(latest.len(), PURPOSE))?;
             let first = token - token % tokens;
             let cells = 2 + token - first..2 + tokens.min(start + len - first);
             // A source's token may go to several slots, and then takes a row for each.
@@ -143,4 +171,5 @@ fn push_rows(
             }
         }
     }
+    Ok(())
 }

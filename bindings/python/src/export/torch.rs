@@ -9,31 +9,11 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyType};
 
-use super::{Dlpack, Export, TENSOR, Writable, call_dlpack};
+use super::dlpack::{Access, Dlpack, Export, Torch, Writable, call_dlpack};
+use super::loaded::TENSOR;
 use crate::dtype;
 use crate::error::{Refusal, Result, is_refusal, refuse, text};
 use crate::method::Method;
-use crate::tensor::Access;
-
-/// A torch tensor, and where it lies in its storage.
-pub struct Torch {
-    pub tensor: Py<PyAny>,
-    /// Keeps the memory alive, even if the tensor is given another storage.
-    _storage: Py<PyAny>,
-    storage_bytes: usize,
-    /// In elements.
-    offset: usize,
-}
-
-impl Torch {
-    /// The elements of `size` bytes from the first, at `start`, to the end of the storage.
-    ///
-    /// A storage can be shrunk or freed under its tensors, and that of a fake or zero tensor has no memory.
-    pub fn room(&self, start: *mut u8, size: usize) -> usize {
-        let has_memory = start.addr() > self.offset.saturating_mul(size);
-        if has_memory { (self.storage_bytes / size).saturating_sub(self.offset) } else { 0 }
-    }
-}
 
 pub fn export(tensor: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
     // A subclass may claim any device. A plain tensor is asked only if its export does not settle it.
@@ -61,7 +41,7 @@ pub fn export(tensor: &Bound<'_, PyAny>, access: Access) -> Result<Export> {
 }
 
 /// Its device, unless that is the CPU.
-pub fn accelerator(tensor: &Bound<'_, PyAny>) -> Result<Option<String>> {
+fn accelerator(tensor: &Bound<'_, PyAny>) -> Result<Option<String>> {
     if tensor.getattr(intern!(tensor.py(), "is_cpu"))?.is_truthy()? {
         return Ok(None);
     }

@@ -6,17 +6,34 @@ import triton.language as tl
 
 @triton.jit
 def cast(bits: tl.tensor, factor: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
-    """`factor` applies between fp8 and a wider type."""
-    if FROM.name != TO.name:
-        if FROM.size == 1:
-            wide = _from_fp8(bits.to(tl.int32), factor, FROM)
-        else:
-            wide = _widen(bits.to(tl.int32), FROM)
-            if TO.size == 1:
-                wide = _to_bits(_to_float(wide) * factor)
-                wide = tl.where(_is_nan(wide), 0x7F80_0000, wide)
-        bits = _to_fp8(wide, TO) if TO.size == 1 else _narrow(wide, TO)
-    return bits
+    """`factor` applies if either type has 8 bits."""
+    code = bits.to(tl.int32)
+    if FROM.name == "int8":
+        wide = _to_bits((code << 24 >> 24).to(tl.float32) * factor)
+    elif FROM.size == 1:
+        wide = _from_fp8(code, factor, FROM)
+    else:
+        wide = _widen(code, FROM)
+        if TO.size == 1:
+            wide = _to_bits(_to_float(wide) * factor)
+            wide = tl.where(_is_nan(wide), 0x7F80_0000, wide)
+
+    if TO.name == "int8":
+        result = _to_int8(wide)
+    elif TO.size == 1:
+        result = _to_fp8(wide, TO)
+    else:
+        result = _narrow(wide, TO)
+    if FROM.name == TO.name:
+        result = tl.where(factor == 1, code, result)
+    return result
+
+
+@triton.jit
+def _to_int8(bits: tl.tensor) -> tl.tensor:
+    value = _to_float(tl.where(_is_nan(bits), 0x7F80_0000, bits))
+    # Adding 1.5 * 2**23 rounds to nearest even, and leaves the integer in the low bits.
+    return _to_bits(tl.minimum(tl.maximum(value, -128.0), 127.0) + 12582912.0) & 0xFF
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,9 +48,11 @@ class Spec:
     walks_packed: bool
     is_whole: bool
     alignment: int
+    casts: bool
 
 
-_failed: set[Spec] = set()
+# Whether the kernel has compiled and started, for each device and kind of call.
+_starts: dict[tuple[str, Spec], bool] = {}
 
 
 @functools.cache
@@ -75,6 +78,7 @@ def _spec(
     is_merged: bool,
     is_whole: bool,
     alignment: int,
+    casts: bool,
 ) -> Spec:
     source, destination = map(sides.read, described)
     walked, other = (source, destination) if walks_source else (destination, source)
@@ -99,42 +103,51 @@ def _spec(
         walked.is_packed,
         is_whole,
         alignment,
+        casts,
     )
 
 
-def run(batch: _Batch) -> bool:
-    """Gives whether it could. If not, nothing has been written."""
+def prepare(batch: _Batch) -> Callable[[], None] | None:
+    """What moves the batch, if this way can. Nothing is written until that is called."""
     described, host_spans = batch.sides, batch.host_spans
     device, *others = {side[0] for side in described} - {None}
     if others or not can_run(device):
-        return False
+        return None
     _, (sources, destinations), _ = batch.layer(0)
     anchor = (sources or destinations)[0]
     module = torch.get_device_module(anchor.device)
     with module.device(anchor.device):
         if not mapping.covers(host_spans) or (table := batch.table()) is None:
-            return False
+            return None
         words, tasks = torch.frombuffer(table.pop("words"), dtype=torch.int64), table.pop("tasks")
         spec = _spec(described, batch.rotary, **table)
         uploaded = anchor.new_empty(len(words), dtype=torch.int64).copy_(words)
-        if not _launch(uploaded, spec, min(tasks, _PROGRAMS) if host_spans else tasks):
-            return False
+        if (starts := _starts.get((device, spec))) is None:
+            starts = _starts[device, spec] = _try_to_start(uploaded, spec)
+
+    def run() -> None:
         task_bytes = spec.tokens * spec.keys.walked_channels.count * spec.half_count * spec.walked.size
-        done = module.Event(blocking=tasks * task_bytes >= _SLEEP_FROM_BYTES)
-        done.record()
-        done.synchronize()
-    return True
+        with module.device(anchor.device):
+            _launch(uploaded, spec, min(tasks, _PROGRAMS) if host_spans else tasks)
+            done = module.Event(blocking=tasks * task_bytes >= _SLEEP_FROM_BYTES)
+            done.record()
+            done.synchronize()
+
+    return run if starts else None
 
 
-def _launch(table: Any, spec: Spec, programs: int) -> bool:
-    if _failed and spec in _failed:
-        return False
+def _try_to_start(table: Any, spec: Spec) -> bool:
     try:
-        from .kernel import move
-
-        move[(programs,)](table, spec, num_warps=_WARPS)
+        _launch(table, spec, programs=0)
+    except MemoryError:
+        raise
     except Exception as error:  # as with another release of Triton, or no place for its cache
-        _failed.add(spec)
         warnings.warn(f"kvpack takes the staged way, since its kernel cannot run: {error}", stacklevel=4)
         return False
     return True
+
+
+def _launch(table: Any, spec: Spec, programs: int) -> None:
+    from .kernel import move
+
+    move[(programs,)](table, spec, num_warps=_WARPS)

@@ -73,10 +73,14 @@ def _move_half(
         if SPEC.walks_source:
             needed = inside if SPEC.walks_packed else entry >= 0
             bits = tl.load(near, mask=needed & (block >= 0), other=0)
-            tl.store(far, cast(bits, factor, NEAR, FAR), mask=entry >= 0)
+            if SPEC.casts:
+                bits = cast(bits, factor, NEAR, FAR)
+            tl.store(far, bits, mask=entry >= 0)
         else:
             bits = tl.load(far, mask=entry >= 0, other=0)
-            tl.store(near, cast(bits, factor, FAR, NEAR), mask=inside if SPEC.is_whole else entry != -1)
+            if SPEC.casts:
+                bits = cast(bits, factor, FAR, NEAR)
+            tl.store(near, bits, mask=inside if SPEC.is_whole else entry != -1)
 
 
 @triton.jit

@@ -1,8 +1,12 @@
-"""Moving tokens between a device and pinned memory, with only what torch offers on every device."""
+"""Moving tokens between a device and pinned memory, with only what torch offers on every device.
 
+Each function takes the memory that it keeps when it is called, and moves nothing until its result is used.
+"""
+
+import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +16,8 @@ from .._native import Cache
 from .sides import Place, Side
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# To index a row, torch may spread each of four indices over all the rows.
+_INDEX_BYTES = 4 * 8
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Piece:
 
     layer: int
     tensors: list[list[Any]]
-    scales: list[list[float]]
+    scales: list[list[float]]  # of all the source's heads, or of each
     heads: range
 
 
@@ -29,8 +35,6 @@ class Stage:
 
     def __init__(self, side: Side, depth: int, shape: tuple[int, int, int]) -> None:
         self.side, self._shape = side, shape
-        self._module = torch.get_device_module(side.device)
-        self._stream = self._module.current_stream(side.device)
         channel_bytes = math.prod(shape) * side.element.size
         # Whole cache lines, so that each can be viewed as any type.
         lengths = [-(-channel_bytes * place.channels.count // 64) * 64 for place in side.joined_places]
@@ -38,6 +42,7 @@ class Stage:
         self._slots = [slot.split(lengths) for slot in memory]
         self._views: dict[tuple[int, int], tuple[list[Any], Cache]] = {}
         self.depth = depth
+        self.device_bytes = sum(lengths) + _INDEX_BYTES * math.prod(shape)
 
     def view(self, turn: int, heads: int) -> tuple[list[Any], Cache]:
         """A flat tensor for each of the side's joined places, and the description of them all."""
@@ -49,12 +54,6 @@ class Stage:
             flat = [half[: math.prod(shape)] for half, shape in zip(slot, shapes, strict=True)]
             self._views[key] = flat, _described(side, *map(torch.Tensor.view, flat, shapes))
         return self._views[key]
-
-    def event(self) -> Any:
-        """Follows what has been queued."""
-        event = self._module.Event()
-        event.record(self._stream)
-        return event
 
 
 def _described(side: Side, keys: Any, values: Any = None) -> Cache:
@@ -83,38 +82,72 @@ def arrivals(stage: Stage, pieces: list[Piece], origins: Any) -> Iterator[Cache]
             gathers.append((view, (block, chosen, *token), target))
         return gathers, cache
 
-    pending: deque[tuple[Any, Cache]] = deque()
+    def fetched(turns: list[tuple[list[tuple[Any, Any, Any]], Cache]]) -> Iterator[Cache]:
+        pending: deque[tuple[Any, Cache]] = deque()
+        for turn, (gathers, cache) in enumerate(turns, start=1):
+            for view, index, target in gathers:
+                target.copy_(view[index] if zeros is None else view[index].masked_fill_(zeros, 0), non_blocking=True)
+            pending.append((queued(stage.side.device), cache))
+            while len(pending) == stage.depth or (pending and turn == len(pieces)):
+                arrived, cache = pending.popleft()
+                arrived.synchronize()
+                yield cache
+
     # All at once, since between pieces Python runs from cold caches while the CPU's kernels wait.
-    for turn, (gathers, cache) in enumerate([prepared(*each) for each in enumerate(pieces)], start=1):
-        for view, index, target in gathers:
-            rows = view[index]
-            target.copy_(rows if zeros is None else rows.masked_fill_(zeros, 0), non_blocking=True)
-        pending.append((stage.event(), cache))
-        while len(pending) == stage.depth or (pending and turn == len(pieces)):
-            arrived, cache = pending.popleft()
-            arrived.synchronize()
+    return fetched([prepared(*each) for each in enumerate(pieces)])
+
+
+def departures(stage: Stage, pieces: list[Piece], slots: Any) -> Iterator[Cache]:
+    """A place for each piece. Once it is filled, its tokens go to the device's `slots`."""
+    anchor, targets = pieces[0].tensors[1][0], _targets(stage.side, pieces, slots)
+
+    def sent() -> Iterator[Cache]:
+        queued(stage.side.device).synchronize()  # what is queued may still be writing a source on the host
+        pending: deque[Any] = deque()
+        for turn, piece in enumerate(pieces):
+            if len(pending) == stage.depth:
+                pending.popleft().synchronize()
+            halves, cache = stage.view(turn, len(piece.heads))
             yield cache
+            for half, (view, index) in zip(halves, targets[turn], strict=True):
+                rows = half.view(view.dtype).view(len(piece.heads), -1, *view.shape[4:])
+                view[index] = _beside(anchor, rows, non_blocking=True).transpose(0, 1)
+            pending.append(queued(stage.side.device))
+        pending[-1].synchronize()
+
+    return sent()
 
 
-def departures(stage: Stage, pieces: list[Piece], slots: Any, positions: Any) -> Iterator[Cache]:
-    """A place for each piece. Once it is filled, its tokens at `positions` go to the device's `slots`."""
-    side, anchor = stage.side, pieces[0].tensors[1][0]
-    indices = [_indices(anchor, slots, side, place) for place in side.joined_places]
-    positions = _beside(anchor, positions)
-    stage.event().synchronize()  # what is queued may still be writing a source on the host
-    pending: deque[Any] = deque()
-    for turn, piece in enumerate(pieces):
-        if len(pending) == stage.depth:
-            pending.popleft().synchronize()
-        halves, cache = stage.view(turn, len(piece.heads))
-        yield cache
+def zeroing(side: Side, pieces: list[Piece], slots: Any) -> tuple[Callable[[], None], int]:
+    """What zeroes the device's `slots`, and the most bytes that it takes there meanwhile."""
+    targets, zero = _targets(side, pieces, slots), pieces[0].tensors[1][0].new_zeros(1, dtype=torch.int64)
+
+    def run() -> None:
+        for view, index in itertools.chain.from_iterable(targets):
+            view[index] = zero.view(view.dtype)[0]
+        queued(side.device).synchronize()
+
+    return run, _INDEX_BYTES * len(slots)
+
+
+def queued(device: str | None) -> Any:
+    """An event that follows what has been queued on a device."""
+    module = torch.get_device_module(device)
+    event = module.Event()
+    event.record(module.current_stream(device))
+    return event
+
+
+def _targets(side: Side, pieces: list[Piece], slots: Any) -> list[list[tuple[Any, tuple[Any, ...]]]]:
+    """For each piece and joined place, a view of the destination and the index of those slots in it."""
+    indices = [_indices(pieces[0].tensors[1][0], slots, side, place) for place in side.joined_places]
+
+    def target(piece: Piece, half: int) -> tuple[Any, tuple[Any, ...]]:
         heads = slice(side.first_head + piece.heads.start, side.first_head + piece.heads.stop)
-        for half, (block, *token) in enumerate(indices):
-            view = _by_formula(piece.tensors[1][half], side, side.joined_places[half])
-            rows = halves[half].view(view.dtype).view(len(piece.heads), -1, *view.shape[4:])
-            view[(block, heads, *token)] = _beside(anchor, rows, non_blocking=True).transpose(0, 1)[positions]
-        pending.append(stage.event())
-    pending[-1].synchronize()
+        block, *token = indices[half]
+        return _by_formula(piece.tensors[1][half], side, side.joined_places[half]), (block, heads, *token)
+
+    return [[target(piece, half) for half in range(len(indices))] for piece in pieces]
 
 
 def _beside(anchor: Any, tensor: Any, non_blocking: bool = False) -> Any:

@@ -1,88 +1,119 @@
 """The staged way: tokens pass through pinned memory, and the CPU converts a piece as the next moves."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from .._native import Cache, Dequantize, Quantize, _Batch, convert
+from .._native import Cache, _Batch, convert
 from . import sides
-from .sides import Side
-from .stage import Piece, Stage, arrivals, departures
+from .stage import Piece, Stage, arrivals, departures, zeroing
 
 if TYPE_CHECKING:
-    from .._native import _Threads
+    from .._native import _Cast, _Threads
+
+# The source, the destination, the cast and the backend, as `convert` was given them.
+Arguments: TypeAlias = "tuple[Cache, Cache, _Cast | None, str | None]"
 
 # A larger layer moves a few heads at a time. Much smaller pieces would be mostly Python's overhead.
 _PIECE_BYTES = 64 << 20
+# The CPU's conversion of a piece takes a copy of its slots, and scratch.
+_HOST_BYTES, _HOST_BYTES_A_SLOT = 4 << 20, 8
 
 
-def run(batch: _Batch, caches: tuple[Cache, Cache], backend: str | None, threads: "_Threads") -> None:
-    source, destination = map(sides.read, batch.sides)
+def prepare(batch: _Batch, arguments: Arguments, threads: "_Threads") -> Callable[[], None]:
+    """What moves the batch. Nothing is written until that is called."""
+    destination = sides.read(batch.sides[1])
     slots, origins = torch.frombuffer(batch.moves(), dtype=torch.int64).view(-1, 2).unbind(1)
+    steps: list[tuple[Callable[[], None], int]] = []
+    # Zeros for a device need not pass through the host.
+    is_staged = origins >= 0 if destination.device else torch.ones_like(origins, dtype=torch.bool)
+    if is_staged.any():
+        steps.append(_conversion(batch, slots[is_staged], origins[is_staged], arguments, threads))
+    if not is_staged.all():
+        steps.append(zeroing(destination, _pieces(batch, batch.heads), slots[~is_staged]))
+
+    # What a step takes only as it runs is held until then, so that it is known to be there.
+    device_bytes = max(size for _, size in steps)
+    held = [tensors[0].new_empty(device_bytes, dtype=torch.uint8) for tensors in batch.layer(0)[1] if tensors]
+    held.append(bytes(_HOST_BYTES + _HOST_BYTES_A_SLOT * len(slots)))
+
+    def run() -> None:
+        held.clear()
+        for step, _ in steps:
+            step()
+
+    return run
+
+
+def _pieces(batch: _Batch, most_heads: int) -> list[Piece]:
+    return [
+        Piece(*layer, range(first, min(first + most_heads, batch.heads)))
+        for layer in map(batch.layer, range(len(batch)))
+        for first in range(0, batch.heads, most_heads)
+    ]
+
+
+def _conversion(
+    batch: _Batch, slots: Any, origins: Any, arguments: Arguments, threads: "_Threads"
+) -> tuple[Callable[[], None], int]:
+    """What fills `slots` from `origins`, and the most bytes that it takes on a device meanwhile.
+
+    A stage holds the tokens in that order. All of a head's are read before any is written.
+    """
+    source, destination = map(sides.read, batch.sides)
+    source_cache, destination_cache, cast, backend = arguments
     token_bytes = sum(place.channels.count for place in source.places) * max(
         source.element.size, destination.element.size
     )
     most_heads = -(-batch.heads // math.ceil(batch.heads * len(slots) * token_bytes / _PIECE_BYTES))
-    pieces = [
-        Piece(*batch.layer(position), range(first, min(first + most_heads, batch.heads)))
-        for position in range(len(batch))
-        for first in range(0, batch.heads, most_heads)
-    ]
+    pieces = _pieces(batch, most_heads)
     # Two pieces are in pinned memory at a time.
-    depth = 1 if source.device and destination.device else 2
+    depth, stages = 1 if source.device and destination.device else 2, []
 
-    request: dict[str, Any]
+    request: dict[str, Any] = {"destination_blocks": [0]}
+    blocks = 1
     if destination.device:
-        if source.device:
-            blocks, positions = [0], torch.arange(len(slots), device="cpu")
-        else:
-            blocks, positions = _compacted(origins, source.block_size)
-        # The token after the last becomes zero.
-        tokens = int(positions.max()) + 1
-        request = {"blocks": blocks, "destination_blocks": [0], "num_tokens": tokens}
-        stage = Stage(destination, depth, (1, most_heads, tokens + 1))
-        destinations = departures(stage, pieces, slots, positions.remainder(tokens + 1))
+        stages.append(Stage(destination, depth, (1, most_heads, len(slots))))
+        destinations = departures(stages[-1], pieces, slots)
     else:
-        destinations = iter([caches[1]._layer(piece.layer) for piece in pieces])
-        request = {"slots": slots}
-        if batch.fills_blocks:
-            ids = slots[:: destination.block_size] // destination.block_size
-            request = {"blocks": torch.arange(len(ids), device="cpu"), "destination_blocks": ids}
+        destinations = iter([destination_cache._layer(piece.layer) for piece in pieces])
+        ids = _whole_blocks(slots, destination.block_size)
+        request, blocks = ({"slots": slots}, 1) if ids is None else ({"destination_blocks": ids}, len(ids))
     if source.device:
-        origins = origins.reshape(len(request.get("blocks", [0])), 1, -1)
-        sources = arrivals(
-            Stage(source, depth, (len(origins), most_heads, origins.shape[2])), pieces, origins
-        )
+        stages.append(Stage(source, depth, (blocks, most_heads, len(origins) // blocks)))
+        sources = arrivals(stages[-1], pieces, origins.reshape(blocks, 1, -1))
+        request["blocks"] = torch.arange(blocks, device="cpu")
     else:
-        sources = iter([caches[0]._layer(piece.layer) for piece in pieces])
+        sources = iter([source_cache._layer(piece.layer) for piece in pieces])
+        request["source_slots"] = origins
 
     rotary, rotary_dim = batch.rotary or (None, None)
     request |= {"rotary": rotary, "rotary_dim": rotary_dim, "backend": backend, "threads": threads}
-    # Being strict also resumes `destinations` after its last piece, which sends that.
-    for piece, read, written in zip(pieces, sources, destinations, strict=True):
+
+    def options(piece: Piece) -> dict[str, Any]:
         heads = range(source.first_head + piece.heads.start, source.first_head + piece.heads.stop)
-        convert(
-            read,
-            written,
-            heads=None if source.device else heads,
-            destination_head=0 if destination.device else destination.first_head + piece.heads.start,
-            cast=_cast(
-                source, destination, piece.scales[heads.start : heads.stop] if source.device else piece.scales
-            ),
-            **request,
-        )
+        scales = piece.scales[heads.start : heads.stop] if source.device and piece.scales[1:] else piece.scales
+        return request | {
+            "heads": None if source.device else heads,
+            "destination_head": 0 if destination.device else destination.first_head + piece.heads.start,
+            "cast": cast if cast is None or isinstance(cast, str) else type(cast)(*zip(*scales, strict=True)),
+        }
+
+    calls = [options(piece) for piece in pieces]
+
+    def run() -> None:
+        # Being strict also resumes `destinations` after its last piece, which sends that.
+        for call, read, written in zip(calls, sources, destinations, strict=True):
+            convert(read, written, **call)
+
+    return run, max(stage.device_bytes for stage in stages)
 
 
-def _compacted(origins: Any, block_size: int) -> tuple[Any, Any]:
-    """The blocks that hold these slots, and each slot's position in just those blocks. -1 stays."""
-    live, positions = origins >= 0, origins.clone()
-    blocks, indices = torch.unique(origins[live] // block_size, return_inverse=True)
-    positions[live] = indices * block_size + origins[live] % block_size
-    return blocks, positions
-
-
-def _cast(source: Side, destination: Side, scales: list[list[float]]) -> Any:
-    if (source.element.size == 1) == (destination.element.size == 1):
-        return "round"
-    return (Quantize if destination.element.size == 1 else Dequantize)(*zip(*scales, strict=True))
+def _whole_blocks(slots: Any, size: int) -> Any:
+    """The blocks that these slots fill in order, if they do. The CPU shares those among more threads."""
+    if len(slots) % size:
+        return None
+    ids = slots[::size] // size
+    return ids if torch.equal(slots.view(-1, size), ids[:, None] * size + torch.arange(size, device="cpu")) else None

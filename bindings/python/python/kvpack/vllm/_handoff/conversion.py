@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import kvpack
+from kvpack._native import _tile_shapes
 
 from .admission import Admission
 from .pairing import Load, Pairing
@@ -78,6 +79,7 @@ def _fused(caches: list[Any], layout: str) -> kvpack.Cache:
 
 def _rocm(pages: Any) -> kvpack.Cache:
     count, heads, block_size, row = pages.shape
-    keys, values = pages.view(count, 2, heads, row // 2, block_size).unbind(1)
-    keys = keys.view(count, heads, -1, block_size, 16 // pages.element_size())
+    halves = pages.view(count, 2, heads, -1).unbind(1)
+    shapes = _tile_shapes("rocm", pages.dtype, block_size, row // 2)
+    keys, values = (half.unflatten(-1, shape) for half, shape in zip(halves, shapes, strict=True))
     return kvpack.Cache.split(keys, values, order="head-major", layout="rocm")

@@ -1,0 +1,210 @@
+//! What a request means: which tokens go where. Everything that moves a token learns it here.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::list::List;
+use super::repeats::Remainders;
+use super::tokens::{Listing, Tokens};
+use super::written;
+use crate::error::reserve;
+use crate::{Error, Result};
+
+/// A long run of slots is followed this far at a time, so that no gap in its source has it followed again.
+const LONGEST_MOVE: usize = 1024;
+
+/// A request that has been checked against a plan, from [`Plan::resolve`](crate::Plan::resolve). It needs no buffers.
+///
+/// ```
+/// # use kvpack::*;
+/// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+/// # let plan = Plan::pack(Format::fused(DType::F16, shape, Order::HeadMajor)?, Layout::Vec)?;
+/// let moves = plan.resolve(Request::mapped(&[1], &[2]).with_tokens(50))?.to_vec()?;
+/// let moves = Vec::from_iter(moves.iter().map(|run| (run.source, run.destination, run.len)));
+/// assert_eq!(moves, [(Some(64), 128, 50), (None, 178, 14)]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Moves<'a> {
+    from: List<'a>,
+    to: List<'a>,
+    /// Later positions of the destination's blocks are zeroed.
+    live: usize,
+    /// Unless it is all of them, the positions in the destination's block list that are written.
+    written: Option<Arc<Vec<usize>>>,
+    pub(crate) overlap: Overlap,
+}
+
+/// How the tokens that are written lie to those that are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Overlap {
+    /// They are in other memory, or in other blocks.
+    Apart,
+    /// Each is written over itself.
+    Itself,
+    /// One may be written over another, so all are read first. There are so many.
+    Others { slots: usize },
+}
+
+/// Neighbouring slots of one block, and what they are filled with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Move {
+    /// The first of as many slots in one block of the source, or `None` for zeros.
+    pub source: Option<usize>,
+    /// The first slot that is written.
+    pub destination: usize,
+    /// How many slots there are.
+    pub len: usize,
+}
+
+/// Neighbouring `tokens` of one destination block. They take `live` of the request's tokens from `first` on, each of
+/// which has a place in the source, and then zeros.
+#[derive(Clone, Debug)]
+pub(crate) struct Fill {
+    pub block: usize,
+    pub tokens: Range<usize>,
+    pub first: usize,
+    pub live: usize,
+}
+
+impl<'a> Moves<'a> {
+    /// Both lists must have places for `live` tokens.
+    pub(super) fn new(from: List<'a>, to: List<'a>, live: usize, overlap: Overlap) -> Result<Self> {
+        let written = to.blocks().map(|ids| written::positions(&from, &to, ids, live)).transpose()?;
+        Ok(Self { from, to, live, written: written.flatten().map(Arc::new), overlap })
+    }
+
+    /// The same moves within one cache, whose blocks have the same bytes on both sides.
+    pub(super) fn within_one_cache(self) -> Self {
+        let (mut written, mut slots) = (Remainders::default(), 0);
+        for fill in self.fills(LONGEST_MOVE) {
+            written.insert(fill.block);
+            slots += fill.tokens.len();
+        }
+        let mut read = self.fills(LONGEST_MOVE).flat_map(|fill| self.sources(fill.first, fill.live));
+        let is_apart = read.all(|(block, _)| !written.may_hold(block));
+        drop(read);
+        Self { overlap: if is_apart { Overlap::Apart } else { Overlap::Others { slots } }, ..self }
+    }
+
+    /// Every slot that is written, once, in the request's order.
+    ///
+    /// # Errors
+    ///
+    /// The list cannot be allocated.
+    pub fn to_vec(&self) -> Result<Vec<Move>> {
+        let mut moves = Vec::new();
+        for Fill { block, tokens, first, live } in self.fills(LONGEST_MOVE) {
+            let sources = self.sources(first, live);
+            let sources = sources
+                .map(|(block, tokens)| (Some(block * self.from.block_size + tokens.start), tokens.len()));
+            let mut destination = block * self.to.block_size + tokens.start;
+            for (source, len) in sources.chain([(None, tokens.len() - live)]).filter(|&(_, len)| len > 0) {
+                reserve(&mut moves, 1, LISTING)?;
+                moves.push(Move { source, destination, len });
+                destination += len;
+            }
+        }
+        if self.blocks().is_some() { Ok(moves) } else { last_writes(&moves) }
+    }
+
+    /// Whether it is in place, and every token stays in its slot.
+    pub fn stays_in_place(&self) -> bool {
+        self.overlap == Overlap::Itself
+    }
+
+    /// Whether a slot that is written may also be read, so that the moves cannot all be made at once.
+    pub fn may_overwrite_its_source(&self) -> bool {
+        self.overlap != Overlap::Apart
+    }
+
+    pub(crate) fn source(&self) -> &Tokens<'a> {
+        &self.from.tokens
+    }
+
+    /// How many different blocks are written, and their size. `None` if the destination is by slots, which may repeat.
+    pub(crate) fn blocks(&self) -> Option<(usize, usize)> {
+        let count = self.written.as_ref().map_or(self.to.blocks()?.len(), |written| written.len());
+        Some((count, self.to.block_size))
+    }
+
+    /// No more slots than this are written.
+    pub(crate) fn most_slots(&self) -> usize {
+        self.blocks().map_or(self.live, |(count, size)| count * size)
+    }
+
+    /// Every fill, in order. None crosses a multiple of `chunk` in its block.
+    pub(crate) fn fills(&self, chunk: usize) -> impl Iterator<Item = Fill> {
+        let (count, size) = self.blocks().unwrap_or((1, self.live));
+        (0..count).flat_map(move |index| self.fills_of(index, 0..size, chunk))
+    }
+
+    /// Those of some `tokens` of one of the [`blocks`](Self::blocks). Slots count as one such block.
+    #[inline]
+    pub(crate) fn fills_of(
+        &self,
+        index: usize,
+        tokens: Range<usize>,
+        chunk: usize,
+    ) -> impl Iterator<Item = Fill> {
+        let before = self.written.as_ref().map_or(index, |written| written[index]) * self.to.block_size;
+        let (mut next, end) = (before + tokens.start, before + tokens.end);
+        // A block is written whole, unless slots say to skip some of it.
+        let zeroes_gaps =
+            matches!((self.from.tokens.0, self.to.tokens.0), (Listing::Blocks(_), Listing::Blocks(_)));
+        std::iter::from_fn(move || {
+            while next < end {
+                let first = next;
+                if !self.to.stretch(first..first + 1).0 {
+                    next += 1;
+                    continue;
+                }
+                let (block, tokens) = self.to.tokens.run(first, end - first, self.to.block_size, chunk);
+                let wanted = self.live.saturating_sub(first).min(tokens.len());
+                let (has_source, alike) = self.from.stretch(first..first + wanted);
+                let len = if has_source && alike == wanted { tokens.len() } else { alike };
+                next += len;
+                if has_source || zeroes_gaps {
+                    let live = if has_source { alike } else { 0 };
+                    return Some(Fill { block, tokens: tokens.start..tokens.start + len, first, live });
+                }
+            }
+            None
+        })
+    }
+
+    fn sources(&self, first: usize, live: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.from.tokens.runs(first..first + live, self.from.block_size)
+    }
+}
+
+const LISTING: &str = "listing a request's moves";
+
+/// What is left of moves by slots, where the last write to a slot wins.
+fn last_writes(moves: &[Move]) -> Result<Vec<Move>> {
+    let (mut kept, mut later) = (Vec::<Move>::new(), HashSet::new());
+    let slots: usize = moves.iter().map(|run| run.len).sum();
+    let bytes = slots.saturating_mul(size_of::<usize>());
+    later.try_reserve(slots).map_err(|_| Error::OutOfMemory { bytes, purpose: LISTING })?;
+    for run in moves.iter().rev() {
+        let mut end = run.len;
+        while end > 0 {
+            let len = (0..end).rev().take_while(|at| later.insert(run.destination + at)).count();
+            let start = end - len;
+            if len > 0 {
+                reserve(&mut kept, 1, LISTING)?;
+                kept.push(Move {
+                    source: run.source.map(|slot| slot + start),
+                    destination: run.destination + start,
+                    len,
+                });
+            }
+            // The slot before these is written again later.
+            end = start.saturating_sub(1);
+        }
+    }
+    kept.reverse();
+    Ok(kept)
+}

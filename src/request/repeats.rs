@@ -1,0 +1,86 @@
+//! Finding repeated block ids, in time that grows only with the list.
+
+use std::collections::HashMap;
+
+use super::ids::Ids;
+use crate::{Error, Result};
+
+/// Up to this many ids, comparing them all is cheaper than clearing a bitmap.
+const SHORT_LIST: usize = 24;
+const BITS: usize = 1 << 15;
+
+/// A set of blocks that needs no heap. It keeps their remainders by [`BITS`], which tells apart those of most caches.
+pub(super) struct Remainders([u64; BITS / 64]);
+
+impl Default for Remainders {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
+impl Remainders {
+    /// Gives whether it is certainly new.
+    pub fn insert(&mut self, block: usize) -> bool {
+        let is_new = !self.may_hold(block);
+        self.0[block % BITS / 64] |= 1 << (block % 64);
+        is_new
+    }
+
+    pub fn may_hold(&self, block: usize) -> bool {
+        self.0[block % BITS / 64] >> (block % 64) & 1 == 1
+    }
+}
+
+/// For each position in `ids`, where its id is first listed, or `usize::MAX` for one that is skipped. `None` if
+/// none is skipped and no id is listed twice.
+pub(super) fn first_mentions(
+    ids: Ids,
+    is_skipped: impl Fn(usize, i64) -> bool,
+) -> Result<Option<Vec<usize>>> {
+    let len = ids.len();
+    if ids.find(0..len, &is_skipped).is_none() && are_plainly_distinct(ids) {
+        return Ok(None);
+    }
+    let bytes = len.saturating_mul(size_of::<usize>());
+    let no_memory = |_| Error::OutOfMemory { bytes, purpose: "finding repeated block ids" };
+    let (mut seen, mut firsts) = (HashMap::new(), Vec::new());
+    firsts.try_reserve_exact(len).map_err(no_memory)?;
+    for (at, id) in (0..len).map(|at| (at, ids.at(at))) {
+        seen.try_reserve(1).map_err(no_memory)?;
+        firsts.push(if is_skipped(at, id) { usize::MAX } else { *seen.entry(id).or_insert(at) });
+    }
+    Ok((seen.len() < len).then_some(firsts))
+}
+
+/// Settles the usual list without allocating.
+fn are_plainly_distinct(ids: Ids) -> bool {
+    let all = 0..ids.len();
+    if all.len() <= SHORT_LIST {
+        return ids.find(all, |at, id| ids.find(0..at, |_, earlier| earlier == id).is_some()).is_none();
+    }
+    let mut seen = Remainders::default();
+    ids.find(all, |_, id| !seen.insert(id as usize)).is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agrees_with_searching_the_list() {
+        for len in [0, SHORT_LIST, 30, 200] {
+            for spread in [1, BITS / 3, BITS, usize::MAX / 61] {
+                let ids: Vec<usize> = (0..len).map(|n| n * n % 61 * spread).collect();
+                let firsts = Vec::from_iter(ids.iter().map(|id| ids.iter().position(|x| x == id).unwrap()));
+                // The squares below 31 all differ.
+                assert_eq!(
+                    first_mentions(Ids::new(&ids), |_, _| false),
+                    Ok((len > 31).then_some(firsts)),
+                    "{len} spread by {spread}"
+                );
+            }
+        }
+        assert_eq!(first_mentions(Ids::new(&[5, 2, 5]), |_, _| false), Ok(Some(vec![0, 1, 0])));
+        assert_eq!(first_mentions(Ids::new(&[5, 2, 5]), |at, _| at == 0), Ok(Some(vec![usize::MAX, 1, 2])));
+    }
+}
