@@ -5,7 +5,7 @@ use std::ptr;
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use kvpack::{BufferMut, DType, Format, Job, Layout, Order, Piece, Plan, Request, Shape, Strides};
+use kvpack::{BufferMut, DType, Format, Job, Layout, Order, Piece, Plan, Request, Shape, Strides, Tokens};
 
 /// Tiles so small that the checks are most of the work. `vec` turns `[1, 2, 3, 4]` into [`PACKED`].
 const TINY: Shape = Shape { blocks: 1, heads: 1, block_size: 2, key_dim: 1, value_dim: 1 };
@@ -16,7 +16,7 @@ type Work = Box<dyn FnMut()>;
 
 fn scaling(criterion: &mut Criterion) {
     type Setup = fn(usize) -> Work;
-    let inputs: [(&str, usize, Setup); 8] = [
+    let inputs: [(&str, usize, Setup); 12] = [
         ("unpaged-amx-tokens", 1_312, |tokens| unpaged(tokens, Layout::Amx)),
         ("unpaged-vec-tokens", 1_312, |tokens| unpaged(tokens, Layout::Vec)),
         ("padded-ids", 1_000, padded_ids),
@@ -24,6 +24,11 @@ fn scaling(criterion: &mut Criterion) {
         ("layers", 80, |count| layers(count, 8, [4; 2])),
         ("layers-inside-blocks", 80, |count| layers(count, 4, [4 * count; 2])),
         ("layers-of-two-strides", 80, |count| layers(count, 4, [4 * count, 8 * count])),
+        ("layers-of-one-and-two-heads", 80, mixed_heads),
+        ("moves-within", 1_000, |tokens| moves_within(tokens, tokens + 2)),
+        // These two move 256 tokens whatever the pool's size, so here the time should stay the same.
+        ("pool-of-moves-within", 10_000, |slots| moves_within(256, slots)),
+        ("pool-of-source-slots", 10_000, source_slots),
         ("blocks-of-unlike-views", 2_000, unlike_views),
     ];
     for (name, smallest, setup) in inputs {
@@ -85,6 +90,63 @@ fn layers(count: usize, apart: usize, strides: [usize; 2]) -> Work {
     run(&mut cache);
     assert_eq!(cache.chunks(4).filter(|tile| *tile == PACKED).count(), 2 * count);
     Box::new(move || run(&mut cache))
+}
+
+/// Layers that take turns at one head and two, in one pool of `[heads, blocks, layers, ...]`.
+fn mixed_heads(count: usize) -> Work {
+    let plans = [1, 2].map(|heads| {
+        let keys = Strides { offset: 0, block: 4 * count, head: 8 * count, token: 2 };
+        let shape = Shape { blocks: 2, heads, ..TINY };
+        Plan::pack(
+            Format::strided(DType::Bits8, shape, keys, Strides { offset: 1, ..keys }).unwrap(),
+            Layout::Vec,
+        )
+        .unwrap()
+    });
+    let mut cache = PLAIN.repeat(4 * count);
+    let run =
+        move |cache: &mut [u8]| run_views(cache, (0..count).map(|at| (&plans[at % 2], 4 * at)), &[0, 1]);
+    run(&mut cache);
+    assert_eq!(cache.chunks(4).filter(|tile| *tile == PACKED).count(), 3 * count);
+    Box::new(move || run(&mut cache))
+}
+
+/// A pool of one-element tokens, in blocks of two, and its contents: each token is its slot.
+fn numbered(slots: usize) -> (Format, Vec<u32>) {
+    (
+        Format::fused(DType::Bits32, Shape::latent(slots / 2, 2, 1), Order::HeadMajor).unwrap(),
+        (0..slots as u32).collect(),
+    )
+}
+
+/// The last tokens of a pool each move down by one slot.
+fn moves_within(tokens: usize, slots: usize) -> Work {
+    let (pool, mut cache) = numbered(slots);
+    let (plan, listed) = (Plan::builder(pool, pool).build().unwrap(), cache[slots - tokens - 1..].to_vec());
+    let run = move |cache: &mut [u32]| {
+        plan.run_in_place(
+            cache,
+            Request::between(Tokens::slots(&listed[1..]), Tokens::slots(&listed[..tokens])),
+        )
+        .unwrap()
+    };
+    run(&mut cache);
+    assert!((slots - tokens..slots).all(|slot| cache[slot - 1] == slot as u32));
+    Box::new(move || run(&mut cache))
+}
+
+/// Saves 256 tokens that are spread over the pool.
+fn source_slots(slots: usize) -> Work {
+    let ((pool, cache), (chunk, mut saved)) = (numbered(slots), numbered(256));
+    let (plan, blocks) = (Plan::builder(pool, chunk).build().unwrap(), Vec::from_iter(0..128));
+    let listed = Vec::from_iter((0..256).map(|token| token * (slots / 256) as u32));
+    let expected = listed.clone();
+    let run = move |saved: &mut [u32]| {
+        plan.run(&cache, saved, Request::between(Tokens::slots(&listed), Tokens::blocks(&blocks))).unwrap()
+    };
+    run(&mut saved);
+    assert!(saved == expected);
+    Box::new(move || run(&mut saved))
 }
 
 /// Every second tile of a cache, and every second of the others.

@@ -25,7 +25,7 @@ fn workloads(criterion: &mut Criterion) {
 
                 let backends =
                     Vec::from_iter(backends.iter().copied().filter(|&backend| workload.suits(backend)));
-                let floors = Floor::of(recipe.in_place).iter().copied().map(Entrant::Floor);
+                let floors = Floor::of(recipe.overwrites()).iter().copied().map(Entrant::Floor);
                 // Prepared on first use, so that a filtered run lays out only what it times.
                 let mut prepare = Some(&mut bench);
                 let mut race = None;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use kvpack::DType::{Bf16, F8E4M3, F16, F32};
 use kvpack::{Backend, Cast, Error, Format, Job, Layout, Order, Piece, Plan, Shape, Stores};
-use kvpack_model::{Cache, Case, Form, Target, buffer, buffer_mut};
+use kvpack_model::{Cache, Case, Form, List, Target, buffer, buffer_mut};
 
 use crate::{Tests, named};
 
@@ -119,6 +119,7 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
     let quantize = |case| Case { cast: Some(Cast::Quantize { key_scale: 1.0, value_scale: 1.0 }), ..case };
     // The first run of slots is shorter than the later ones.
     let slots = Target::Slots((1..tokens as i64).collect());
+    let shifted = Target::Between(List::Slots((1..tokens as i64).collect()), List::Blocks(ids()));
 
     let tile = 64 * 2 * dim * 2;
     vec![
@@ -137,6 +138,7 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
             2 * tile,
         ),
         ("slots", Case { stores: Stores::Streaming, ..Case::new(unpaged, amx, slots) }, 2 * tile),
+        ("source slots", Case::new(amx, plain, shifted), 2 * tile),
         ("token-major in place", in_place(token_major, amx), heads * tile),
         ("small blocks in place", in_place(small_blocks, amx), heads * tile),
     ]

@@ -1,12 +1,13 @@
 //! Every cast, over every 8-bit and 16-bit input and the f32 inputs around each rounding boundary.
 
-use kvpack::DType::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16, F32};
+use kvpack::DType::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16, F32, I8};
 use kvpack::{Backend, Cast, DType, Layout, Order, Shape};
-use kvpack_model::{Cache, Case, FP8, Form, Target, Values, WIDE, convert};
+use kvpack_model::{Cache, Case, FP8, Form, NARROW, Target, Values, WIDE, convert};
 
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn(Backend)> = named![rounding_all_inputs, quantising_all_inputs, from_f32, from_fp8];
+pub const TESTS: Tests<fn(Backend)> =
+    named![rounding_all_inputs, quantising_all_inputs, from_f32, from_one_byte];
 pub const ORACLE_TESTS: Tests<fn()> = named![the_oracle_gives_known_codes];
 
 const INPUTS: usize = 1 << 16;
@@ -40,7 +41,7 @@ fn rounding_all_inputs(backend: Backend) {
 }
 
 fn quantising_all_inputs(backend: Backend) {
-    for (from, to) in FP8.into_iter().flat_map(|to| [(F16, to), (Bf16, to)]) {
+    for (from, to) in NARROW.into_iter().flat_map(|to| [(F16, to), (Bf16, to)]) {
         for dim in ROW_LENGTHS {
             counting(from, to, Cast::Quantize { key_scale: 1.0, value_scale: 0.0213 }, dim, 1)
                 .assert_right(backend);
@@ -57,7 +58,7 @@ fn from_f32(backend: Backend) {
     let rounds = if backend.is_emulated() { 3 } else { Values::F32_BOTTOMS.len() };
     let quantize = Cast::Quantize { key_scale: 1.0, value_scale: 0.37 };
     for (to, cast) in
-        [(F16, Cast::Round), (Bf16, Cast::Round)].into_iter().chain(FP8.map(|to| (to, quantize)))
+        [(F16, Cast::Round), (Bf16, Cast::Round)].into_iter().chain(NARROW.map(|to| (to, quantize)))
     {
         for dim in ROW_LENGTHS {
             counting(F32, to, cast, dim, rounds).assert_right(backend);
@@ -65,12 +66,17 @@ fn from_f32(backend: Backend) {
     }
 }
 
-fn from_fp8(backend: Backend) {
+fn from_one_byte(backend: Backend) {
     // Results that are exact, rounded, denormal and too large.
-    let scales = [(1.0, 0.0213), (f32::MIN_POSITIVE, 3e-6), (417.3, 8e37)];
-    let scaled = scales.map(|(key_scale, value_scale)| Cast::Dequantize { key_scale, value_scale });
-    for (from, to) in FP8.into_iter().flat_map(|from| WIDE.into_iter().chain(FP8).map(move |to| (from, to))) {
-        let casts = [Cast::Round].into_iter().chain(scaled.into_iter().filter(|_| to.size() > 1));
+    let scales = [(1.0, 0.0213), (0.5, 1.5), (f32::MIN_POSITIVE, 3e-6), (417.3, 8e37)];
+    for (from, to) in
+        NARROW.into_iter().flat_map(|from| WIDE.into_iter().chain(NARROW).map(move |to| (from, to)))
+    {
+        let scaled = scales.map(|(key_scale, value_scale)| match to.size() {
+            1 => Cast::Rescale { key_scale, value_scale },
+            _ => Cast::Dequantize { key_scale, value_scale },
+        });
+        let casts = [Cast::Round].into_iter().chain(scaled);
         // Whole vectors, a last one that steps back, and rows too short for any.
         for (cast, dim) in casts.flat_map(|cast| [128, 72, 15].map(|dim| (cast, dim))) {
             let shape = Shape::unpaged(256usize.div_ceil(dim), 1, dim);
@@ -116,6 +122,12 @@ fn the_oracle_gives_known_codes() {
             "{value}"
         );
     }
+    for (value, whole) in [(0.5, 0), (1.5, 2), (-2.5, -2), (127.5, 127), (-128.6, -128), (f32::NAN, 127)] {
+        assert_eq!(convert(f32::to_bits(value), F32, I8, 1.0) as i8, whole, "{value}");
+    }
+    assert_eq!([100, 0xfd].map(|code| f32::from_bits(convert(code, I8, F32, 0.5))), [50.0, -1.5]);
+    // 448 and 256 become 224 and 128.
+    assert_eq!([0x7e, 0x78].map(|code| convert(code, F8E4M3, F8E4M3Fnuz, 0.5)), [0x7e, 0x78]);
     let widened = |code| FP8.map(|from| f32::from_bits(convert(code, from, F32, 1.0)).to_string());
     assert_eq!(widened(0x40), ["2", "2", "1", "1"]);
     assert_eq!(widened(0x80), ["-0", "-0", "NaN", "NaN"]);

@@ -1,19 +1,20 @@
 //! Every error: what causes it, what its message names, and that nothing was written.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ptr;
 
-use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32};
+use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32, I8};
 use kvpack::{
-    Backend, Buffer, BufferMut, Cast, Error, Format, Job, Layout, Order, Plan, Rotary, Shape, Strides, half,
-    heads_of_rank,
+    Backend, Buffer, BufferMut, Cast, Error, ErrorKind, Format, Half, Job, Layout, Order, Plan, Rotary,
+    Shape, Strides, half, heads_of_rank,
 };
-use kvpack_model::{Cache, Case, Form, Outcome, Target};
+use kvpack_model::{Cache, Case, Form, List, Outcome, Target};
 
 use crate::allocations::with_heap_limit;
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn()> = named![every_error_names_its_cause, a_refused_layer_leaves_the_job_as_it_was];
+pub const TESTS: Tests<fn()> =
+    named![every_error_names_its_cause, errors_have_kinds, a_refused_layer_leaves_the_job_as_it_was];
 
 const SHAPE: Shape = Shape { blocks: 4, heads: 2, block_size: 16, key_dim: 16, value_dim: 16 };
 const ROWS: Strides = Strides { offset: 0, block: 1024, head: 512, token: 32 };
@@ -34,6 +35,19 @@ fn every_error_names_its_cause() {
         source.lines().filter_map(|line| line.strip_prefix("    ")?.split_once(" {")).map(|(name, _)| name);
     let variants: BTreeSet<_> = variants.filter(|name| name.starts_with(char::is_uppercase)).collect();
     assert_eq!(rows.iter().map(|row| row.1).collect::<BTreeSet<_>>(), variants);
+}
+
+fn errors_have_kinds() {
+    let kinds = |rows: Vec<Row>| HashSet::from_iter(rows.iter().map(|row| row.0.kind()));
+    assert_eq!(kinds(settings()), [ErrorKind::Argument, ErrorKind::Backend].into());
+    assert_eq!(kinds(in_place()), [ErrorKind::Plan].into());
+    assert_eq!(kinds(requests()), HashSet::from([ErrorKind::Request, ErrorKind::OutOfRange]));
+    assert_eq!(kinds(buffers()), [ErrorKind::Buffer, ErrorKind::Memory].into());
+    assert_eq!(refusal(|case| case.source.shape.heads = 4).kind(), ErrorKind::HeadCount);
+    assert_eq!(refusal(|case| case.source.shape.key_dim = 32).kind(), ErrorKind::Plan);
+    assert_eq!(refusal(|case| case.heads = Some((1..3, 0))).kind(), ErrorKind::HeadRange);
+    assert_eq!(refusal(|case| case.source.dtype = F16).kind(), ErrorKind::Cast);
+    assert_eq!(refusal(|case| case.source.shape.blocks = 0).kind(), ErrorKind::Format);
 }
 
 fn format() -> Format {
@@ -137,10 +151,21 @@ fn plans() -> Vec<Row> {
         (cast(F16, Bf16, None), "InvalidCast", "f16 to bf16"),
         (cast(Bf16, F8E4M3, None), "InvalidCast", "quantising"),
         (cast(Bf16, F8E4M3, Some(Cast::Round)), "InvalidCast", "quantising"),
-        (cast(F16, Bf16, scales(1.0, 1.0)), "InvalidCast", "only when quantising"),
+        (cast(F16, Bf16, scales(1.0, 1.0)), "InvalidCast", "rounding cast, which can lose precision"),
+        (cast(Bf16, Bf16, scales(1.0, 1.0)), "InvalidCast", "only when quantising"),
+        (cast(I8, Bf16, None), "InvalidCast", "dequantising"),
+        (
+            cast(I8, I8, Some(Cast::Rescale { key_scale: -1.0, value_scale: 1.0 })),
+            "InvalidScale",
+            "key scale is -1",
+        ),
         (cast(F8E4M3, Bf16, None), "InvalidCast", "dequantising"),
         (cast(F8E4M3, Bf16, scales(1.0, 1.0)), "InvalidCast", "dequantising"),
-        (cast(F8E4M3, F8E5M2, scales(1.0, 1.0)), "InvalidCast", "only when quantising"),
+        (
+            cast(F8E4M3, F8E5M2, scales(2.0, 2.0)),
+            "InvalidCast",
+            "rescaling cast or a rounding cast. Both can lose",
+        ),
         (
             cast(F8E4M3, Bf16, Some(Cast::Dequantize { key_scale: 1.0, value_scale: 0.0 })),
             "InvalidScale",
@@ -201,8 +226,15 @@ fn in_place() -> Vec<Row> {
             "overwrite",
         ),
         row(|case| (case.source.shape.block_size, case.destination.shape.blocks) = (12, 3), "not a multiple"),
-        row(|case| case.target = Target::Mapped(vec![0, 1], vec![1, 0]), "other blocks"),
-        row(|case| case.target = Target::Slots(vec![0]), "slots"),
+        row(
+            |case| {
+                (case.source.form, case.target) =
+                    (Form::Fused(Order::TokenMajor), Target::Mapped(vec![0], vec![1]))
+            },
+            "each tile has the same bytes",
+        ),
+        row(|case| case.target = Target::Slots(vec![0]), "must list its source's slots"),
+        row(|case| case.target = Target::Between(List::Slots(vec![1]), List::Slots(vec![0])), "two orders"),
     ]
 }
 
@@ -217,6 +249,7 @@ fn requests() -> Vec<Row> {
         })
     };
     let slots = |slots, tokens| refusal(|case| (case.target, case.tokens) = (Target::Slots(slots), tokens));
+    let between = |from, to| refusal(|case| case.target = Target::Between(from, to));
     vec![
         (mapped(&[0, 4], &[0, 1], None), "BlockOutOfRange", "block 4 is out of range: the source has 4"),
         (mapped(&[0, 1], &[0, 4], None), "BlockOutOfRange", "the destination has 4"),
@@ -255,6 +288,29 @@ fn requests() -> Vec<Row> {
         (slots(vec![0; 65], None), "TooManyTokens", "65 tokens"),
         (slots(vec![0, -1, 64], None), "SlotOutOfRange", "slot 64 of token 2"),
         (slots(vec![0], Some(1)), "TokensWithSlots", "1 given"),
+        (
+            between(List::Slots(vec![0, 64]), List::Blocks(vec![0])),
+            "SlotOutOfRange",
+            "the source has 64 slots",
+        ),
+        (
+            between(List::Slots(vec![0; 17]), List::Blocks(vec![0])),
+            "BlockCountMismatch",
+            "17 source slots fill 2",
+        ),
+        (between(List::Slots(vec![0; 32]), List::Blocks(vec![1, 1])), "DuplicateDestination", "block 1"),
+        (between(List::Slots(vec![0, 1]), List::Slots(vec![0])), "SlotCountMismatch", "2 source slots but 1"),
+        (
+            between(List::Blocks(vec![0]), List::Slots(vec![0; 17])),
+            "TooManyTokens",
+            "17 tokens do not fit the source",
+        ),
+        (format().tile_offset(Half::Keys, 4, 0).unwrap_err(), "IndexOutOfRange", "block 4 is out of range"),
+        (
+            format().element_offset(Half::Values, 0, 0, 0, 16).unwrap_err(),
+            "IndexOutOfRange",
+            "value channel 16",
+        ),
     ]
 }
 

@@ -4,8 +4,8 @@ use std::ptr;
 
 use kvpack::half::{bf16, f16};
 use kvpack::{
-    Backend, BufferMut, Cast, DType, Format, Job, Layout, Order, Piece, Plan, Request, Rotary, Shape,
-    Strides, heads_of_rank,
+    Backend, BufferMut, Cast, DType, Format, Half, Job, Layout, Order, Piece, Plan, Request, Rotary, Shape,
+    Strides, Tokens, heads_of_rank,
 };
 use kvpack_model::{Cache, Case, Form, Target};
 
@@ -19,6 +19,11 @@ pub const TESTS: Tests<fn()> = named![
     layers_inside_blocks,
     a_repeated_layer_is_converted_once,
     null_blocks_leave_gaps,
+    an_unpaged_cache_has_no_null_block,
+    ids_of_every_type_mean_the_same,
+    tokens_move_within_one_cache,
+    a_chunk_may_start_inside_a_block,
+    offsets_say_where_a_plan_put_each_element,
     everything_in_one_call,
     views_with_unequal_strides,
 ];
@@ -120,20 +125,85 @@ fn a_repeated_layer_is_converted_once() {
 }
 
 fn null_blocks_leave_gaps() {
-    let format =
-        |blocks, size| Format::fused(DType::Bits8, Shape::latent(blocks, size, 1), Order::HeadMajor).unwrap();
-    let moved = |from, source: &[u8], request: Request| {
-        let mut cache = [9u8; 8];
-        Plan::builder(from, format(4, 2)).build().unwrap().run(source, &mut cache, request).unwrap();
-        cache
-    };
     // Block 1 has only null sources, block 2 has one, and the padding is skipped.
     let window = Request::mapped(&[0, 0, 0, 2, 1, usize::MAX], &[1, 2, 3, usize::MAX])
         .with_tokens(5)
         .with_null_block(0);
-    assert_eq!(moved(format(3, 1), &[1, 2, 3], window), [9, 9, 9, 9, 0, 3, 2, 0]);
+    assert_eq!(moved(bytes(3, 1), &[1, 2, 3], window), [9, 9, 9, 9, 0, 3, 2, 0]);
     let unpaged = Request::mapped(&[0], &[0, 3]).with_null_blocks(None, Some(0));
-    assert_eq!(moved(format(1, 4), &[1, 2, 3, 4], unpaged), [9, 9, 9, 9, 9, 9, 3, 4]);
+    assert_eq!(moved(bytes(1, 4), &[1, 2, 3, 4], unpaged), [9, 9, 9, 9, 9, 9, 3, 4]);
+}
+
+/// Blocks of tokens that are one byte each.
+fn bytes(blocks: usize, size: usize) -> Format {
+    Format::fused(DType::Bits8, Shape::latent(blocks, size, 1), Order::HeadMajor).unwrap()
+}
+
+/// What a request leaves in four blocks of two nines.
+fn moved(from: Format, source: &[u8], request: Request) -> [u8; 8] {
+    let mut cache = [9; 8];
+    Plan::builder(from, bytes(4, 2)).build().unwrap().run(source, &mut cache, request).unwrap();
+    cache
+}
+
+fn an_unpaged_cache_has_no_null_block() {
+    let (mut unpaged, plan) = ([9u8; 2], Plan::builder(bytes(1, 2), bytes(1, 2)).build().unwrap());
+    plan.run(&[1u8, 2], &mut unpaged, Request::blocks(&[0]).with_null_block(0)).unwrap();
+    assert_eq!(unpaged, [1, 2]);
+    let request = Request::mapped(&[0], &[0, 3]).with_null_block(0);
+    assert_eq!(moved(bytes(1, 4), &[1, 2, 3, 4], request), [9, 9, 9, 9, 9, 9, 3, 4]);
+}
+
+fn ids_of_every_type_mean_the_same() {
+    let blocks = [Tokens::blocks(&[3i32, 1, -1]), Tokens::blocks(&[3i64, 1, -1]), Tokens::blocks(&[3u32, 1])];
+    let slots =
+        [Tokens::slots(&[2i32, -1, 0]), Tokens::slots(&[2i64, -1, 0]), Tokens::slots(&[2, usize::MAX, 0])];
+    for (from, to) in slots.into_iter().zip(blocks) {
+        let request = Request::between(from, to).with_tokens(3);
+        assert_eq!(moved(bytes(1, 3), &[1, 2, 3], request), [9, 9, 1, 0, 9, 9, 3, 9]);
+    }
+}
+
+fn tokens_move_within_one_cache() {
+    let moved = |from, to| {
+        let (mut cache, plan) =
+            ([0u8, 1, 2, 3, 4, 5, 6, 7], Plan::builder(bytes(4, 2), bytes(4, 2)).build().unwrap());
+        plan.run_in_place(&mut cache, Request::between(from, to)).map(|()| cache).unwrap()
+    };
+    assert_eq!(moved(Tokens::blocks(&[1]), Tokens::blocks(&[3])), [0, 1, 2, 3, 4, 5, 2, 3]);
+    assert_eq!(moved(Tokens::blocks(&[0, 1]), Tokens::blocks(&[1, 0])), [2, 3, 0, 1, 4, 5, 6, 7]);
+    assert_eq!(moved(Tokens::slots(&[0, 1, 2]), Tokens::slots(&[1, 2, 3])), [0, 0, 1, 2, 4, 5, 6, 7]);
+}
+
+fn a_chunk_may_start_inside_a_block() {
+    let request = Request::between(Tokens::slots(&[-1, 0, 1]), Tokens::blocks(&[2, 0]));
+    assert_eq!(moved(bytes(1, 2), &[1, 2], request), [2, 0, 9, 9, 9, 1, 9, 9]);
+}
+
+fn offsets_say_where_a_plan_put_each_element() {
+    let shape = Shape { blocks: 2, heads: 2, block_size: 32, key_dim: 48, value_dim: 32 };
+    for form in [Format::fused, Format::split, Format::paired] {
+        let plain = form(DType::Bits16, shape, Order::TokenMajor).unwrap();
+        let source = Vec::from_iter(0..plain.elements() as u16);
+        for format in Layout::ALL.iter().filter_map(|&layout| plain.with_layout(layout).ok()) {
+            let mut cache = vec![0u16; source.len()];
+            Plan::builder(plain, format).build().unwrap().run(&source, &mut cache, &[0, 1]).unwrap();
+            let mut seen = Vec::new();
+            for (half, dim) in [(Half::Keys, 48), (Half::Values, 32)] {
+                for (row, channel) in
+                    (0..2 * 2 * 32).flat_map(|row| (0..dim).map(move |channel| (row, channel)))
+                {
+                    let at = |format: Format| {
+                        format.element_offset(half, row / 64, row / 32 % 2, row % 32, channel)
+                    };
+                    assert_eq!(usize::from(cache[at(format).unwrap()]), at(plain).unwrap(), "{format:?}");
+                    seen.push(cache[at(format).unwrap()]);
+                }
+            }
+            seen.sort_unstable();
+            assert!(seen == source, "{format:?}");
+        }
+    }
 }
 
 /// Token-major f16 in blocks of 16, heads 4 to 7, 130 tokens, into bf16 `amx` in blocks of 64.

@@ -47,6 +47,7 @@ const ONCE: &[Tests<fn()>] = &[
     errors::TESTS,
     exhaustive::TESTS,
     interface::TESTS,
+    properties::ONCE,
     released::TABLE_TESTS,
     selection::TESTS,
     stores::TESTS,

@@ -13,6 +13,8 @@ use crate::{Tests, named};
 pub const TESTS: Tests<fn(Backend)> = named![
     blocks,
     slots,
+    either_side_by_slots,
+    within_one_cache,
     in_place,
     regrouped_in_place,
     round_trips,
@@ -20,6 +22,8 @@ pub const TESTS: Tests<fn(Backend)> = named![
     jobs_of_unlike_layers,
     doubtful_calls_are_refused_or_right,
 ];
+
+pub const ONCE: Tests<fn()> = named![resolved_moves_are_the_oracles];
 
 /// More than a case draws, short of very long lists.
 const CHOICE_BYTES: usize = 256;
@@ -54,12 +58,27 @@ fn slots(backend: Backend) {
     matches_the_oracle(backend, Family::Slots);
 }
 
+fn either_side_by_slots(backend: Backend) {
+    matches_the_oracle(backend, Family::Between);
+}
+
+fn within_one_cache(backend: Backend) {
+    matches_the_oracle(backend, Family::Within);
+}
+
 fn in_place(backend: Backend) {
     matches_the_oracle(backend, Family::InPlace);
 }
 
 fn regrouped_in_place(backend: Backend) {
     matches_the_oracle(backend, Family::Regrouped);
+}
+
+/// A GPU runs these, and not the walker.
+fn resolved_moves_are_the_oracles() {
+    for family in [Family::Blocks, Family::Slots, Family::Between] {
+        for_all(1, |bytes| Case::valid(family, bytes), Case::check_moves);
+    }
 }
 
 fn round_trips(backend: Backend) {

@@ -34,10 +34,10 @@ fn every_layout_element_size_and_cast_has_a_row() {
         for &from in DType::ALL {
             for &to in DType::ALL {
                 // The raw bits of a size stand for all its types, and one layout for all in a cast.
-                let distinct =
-                    if from == to { from.name().starts_with("bits") } else { layout == Layout::Plain };
-                let is_scaled = (from.size() == 1) != (to.size() == 1);
-                for &scales in if is_scaled { &["alike", "by-head", "none"][..] } else { &["none"] } {
+                for scales in ["alike", "by-head", "none"] {
+                    let only_moves = from == to && scales == "none";
+                    let distinct =
+                        if only_moves { from.name().starts_with("bits") } else { layout == Layout::Plain };
                     let conversion = Conversion { layout, from, to, scales };
                     if distinct && conversion.plan(Backend::Scalar, shape).is_ok() {
                         needed.push(conversion);
@@ -83,10 +83,10 @@ impl Conversion {
             Plan::builder(fused(self.from)?, fused(self.to)?.with_layout(self.layout)?).backend(backend);
         let of_head = |head: usize| {
             let [key_scale, value_scale] = [0.5, 0.0213].map(|scale| scale * (head + 1) as f32);
-            if self.to.size() == 1 {
-                Cast::Quantize { key_scale, value_scale }
-            } else {
-                Cast::Dequantize { key_scale, value_scale }
+            match (self.from.size(), self.to.size()) {
+                (1, 1) => Cast::Rescale { key_scale, value_scale },
+                (_, 1) => Cast::Quantize { key_scale, value_scale },
+                _ => Cast::Dequantize { key_scale, value_scale },
             }
         };
         match self.scales {
@@ -110,27 +110,16 @@ impl Conversion {
         let mut destination = vec![0; elements * self.to.size() / 4];
 
         let (plan, blocks) = (self.plan(backend, shape).unwrap(), Vec::from_iter(0..shape.blocks));
-        plan.run(buffer(&source, self.from), buffer_mut(&mut destination, self.to), &blocks[..]).unwrap();
+        plan.run(Buffer::from_bytes(cast_slice(&source), None), bytes_mut(&mut destination), &blocks[..])
+            .unwrap();
         if self.from.size() == self.to.size() {
-            plan.run_in_place(buffer_mut(&mut source, self.from), &blocks[..]).unwrap();
+            plan.run_in_place(bytes_mut(&mut source), &blocks[..]).unwrap();
             assert!(source == destination, "in place differs: {self:?}, {shape:?}");
         }
         destination
     }
 }
 
-fn buffer(words: &[u32], dtype: DType) -> Buffer<'_> {
-    match dtype.size() {
-        1 => cast_slice::<_, u8>(words).into(),
-        2 => cast_slice::<_, u16>(words).into(),
-        _ => words.into(),
-    }
-}
-
-fn buffer_mut(words: &mut [u32], dtype: DType) -> BufferMut<'_> {
-    match dtype.size() {
-        1 => cast_slice_mut::<_, u8>(words).into(),
-        2 => cast_slice_mut::<_, u16>(words).into(),
-        _ => words.into(),
-    }
+fn bytes_mut(words: &mut [u32]) -> BufferMut<'_> {
+    BufferMut::from_bytes(cast_slice_mut(words), None)
 }

@@ -1,9 +1,9 @@
 //! Every hand-off that is measured and checked.
 
-use kvpack::DType::{self, Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F16, F32};
+use kvpack::DType::{self, Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F16, F32, I8};
 use kvpack::{Layout, Order, Rotary};
 
-use crate::{Form, Model, Recipe};
+use crate::{Form, Model, Recipe, Within};
 
 /// A named change to [`Recipe::pack`].
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +68,18 @@ impl Case {
         }),
         case("slots-50", |r| slots(r, 50)),
         case("slots-1", |r| slots(r, 1)),
+        case("source-slots", |r| {
+            projections(r);
+            reverse(r);
+            ragged(r, [true, false]);
+        }),
+        case("blocks-to-slots", |r| ragged(r, [false, true])),
+        case("slots-to-slots", |r| ragged(r, [true, true])),
+        case("fork", |r| within(r, Within::Apart)),
+        case("shift-in-place", |r| {
+            within(r, Within::Shifted);
+            r.by_slot = [true; 2];
+        }),
         case("f32-in-place", |r| stored_as(r, F32, Layout::Vec)),
         case("fp8-in-place", |r| stored_as(r, F8E4M3, r.to.layout)),
         case("amx-fp8-in-place", |r| stored_as(r, F8E4M3, Layout::AmxFp8)),
@@ -87,6 +99,10 @@ impl Case {
             r.to.layout = Layout::Vec;
         }),
         case("e4m3fnuz-to-e4m3", |r| dtypes(r, F8E4M3Fnuz, F8E4M3)),
+        case("e4m3-to-e4m3fnuz-rescaled", |r| rescaled(r, F8E4M3, F8E4M3Fnuz)),
+        case("bf16-to-int8", |r| dtypes(r, Bf16, I8)),
+        case("int8-to-bf16", |r| dtypes(r, I8, Bf16)),
+        case("int8-to-e4m3-rescaled", |r| rescaled(r, I8, F8E4M3)),
         case("null-blocks", |r| r.has_gaps = true),
         case("rocm-16-to-64", |r| from_amd(r, Layout::Rocm)),
         case("aiter-16-to-64", |r| from_amd(r, Layout::Aiter)),
@@ -145,7 +161,17 @@ fn projections(recipe: &mut Recipe) {
 
 fn slots(recipe: &mut Recipe, tokens: usize) {
     projections(recipe);
-    (recipe.by_slot, recipe.tokens) = (true, tokens);
+    (recipe.by_slot[1], recipe.tokens) = (true, tokens);
+}
+
+/// Half a block less, so that a run of slots may start anywhere in the first half of one.
+fn ragged(recipe: &mut Recipe, by_slot: [bool; 2]) {
+    (recipe.by_slot, recipe.tokens) = (by_slot, recipe.tokens - recipe.to.model.block_size / 2);
+}
+
+fn within(recipe: &mut Recipe, within: Within) {
+    (recipe.from.layout, recipe.within) = (recipe.to.layout, within);
+    in_place(recipe);
 }
 
 fn block_sizes(recipe: &mut Recipe, from: usize, to: usize) {
@@ -161,6 +187,11 @@ fn upper_heads(recipe: &mut Recipe) {
 
 fn dtypes(recipe: &mut Recipe, from: DType, to: DType) {
     (recipe.from.model.dtype, recipe.to.model.dtype) = (from, to);
+}
+
+fn rescaled(recipe: &mut Recipe, from: DType, to: DType) {
+    dtypes(recipe, from, to);
+    recipe.rescales = true;
 }
 
 fn by_head(recipe: &mut Recipe, from: DType, to: DType) {

@@ -22,7 +22,7 @@ pub use machine::{CpuCache, Machine};
 pub use memory::Arena;
 use memory::Memory;
 pub use race::{Bench, Entrant, Race, Rounds, Timing, Touch};
-pub use recipe::{Form, Recipe, Side};
+pub use recipe::{Form, Lists, Recipe, Side, Within};
 use rig::Rig;
 pub use workload::{Model, Workload};
 

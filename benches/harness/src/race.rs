@@ -101,7 +101,7 @@ impl Bench {
         backends: &[Backend],
         threads: usize,
     ) -> Result<Race<'_>> {
-        let (floors, [from, to], hot) = (Floor::of(recipe.in_place), recipe.dtypes(), workload.hot);
+        let (floors, [from, to], hot) = (Floor::of(recipe.overwrites()), recipe.dtypes(), workload.hot);
         let token_bytes = recipe.token_bytes().into_iter().fold(usize::MAX, usize::min) * workload.layers;
         let cold = if hot { 0 } else { CACHE_MARGIN * self.cpu_cache_bytes / token_bytes.max(1) };
         let workload = Workload { capacity: workload.capacity.max(cold), ..*workload };
@@ -210,7 +210,7 @@ impl Race<'_> {
     fn time_loop(&self, candidate: Loop, spans: &[Span]) -> Duration {
         let Ok(time) = time::<Infallible>(self.hot, || {
             // SAFETY: the spans are distinct blocks of the rig's memory, which nothing has used since they
-            // were made. Touch is a floor only in place, and the copies only between two arenas.
+            // were made. Touch is a floor only in place, and the copies only between different blocks.
             unsafe { self.team.run(candidate, spans) };
             Ok(())
         });

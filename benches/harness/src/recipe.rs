@@ -18,6 +18,17 @@ pub enum Form {
     Unpaged,
 }
 
+/// Where a request in place puts its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Within {
+    /// Where they are.
+    Stay,
+    /// In other blocks, as a fork does.
+    Apart,
+    /// In the blocks that they are read from, each in the place of the one before it.
+    Shifted,
+}
+
 /// The source or the destination of a recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the types document the fields")]
@@ -66,18 +77,33 @@ pub struct Recipe {
     pub in_place: bool,
     /// The request's live tokens.
     pub tokens: usize,
-    /// Whether the request is a slot mapping, and not a list of blocks.
-    pub by_slot: bool,
+    /// Whether the source and the destination are listed by slots, and not by blocks.
+    pub by_slot: [bool; 2],
+    /// In place, where the tokens go.
+    pub within: Within,
     /// As in [`kvpack::PlanBuilder::heads`].
     pub heads: Option<(Range<usize>, usize)>,
-    /// Whether a cast between fp8 and a wider type has scales for each head.
+    /// Whether a cast has scales for each head.
     pub scales_by_head: bool,
+    /// Whether a cast between 8-bit types has scales.
+    pub rescales: bool,
     /// As in [`kvpack::PlanBuilder::rotary`].
     pub rotary: Option<(Rotary, Option<usize>)>,
     /// Whether the block lists have null blocks before the live ones, and padding after them.
     pub has_gaps: bool,
     /// How the destination is written.
     pub stores: Stores,
+}
+
+/// The arguments of one request.
+#[derive(Clone, Debug)]
+pub struct Lists {
+    /// The source's blocks or slots, and the destination's.
+    pub ids: [Vec<i64>; 2],
+    /// As in [`kvpack::Request::with_tokens`].
+    pub tokens: Option<usize>,
+    /// As in [`kvpack::Request::with_null_block`].
+    pub null_block: Option<usize>,
 }
 
 impl Recipe {
@@ -89,9 +115,11 @@ impl Recipe {
             to: Side { layout, ..from },
             in_place: false,
             tokens: tokens.max(model.block_size),
-            by_slot: false,
+            by_slot: [false; 2],
+            within: Within::Stay,
             heads: None,
             scales_by_head: false,
+            rescales: false,
             rotary: None,
             has_gaps: false,
             stores: Stores::Auto,
@@ -101,6 +129,16 @@ impl Recipe {
     /// The packed layout; of two, the one that is written.
     pub fn layout(&self) -> Layout {
         if self.to.layout == Layout::Plain { self.from.layout } else { self.to.layout }
+    }
+
+    /// Whether every block that is read is also written, so that the floor is touch and not a copy.
+    pub fn overwrites(&self) -> bool {
+        self.in_place && self.within != Within::Apart
+    }
+
+    /// The blocks that a request takes from a cache with blocks of this size, for its source or its destination.
+    pub fn blocks(&self, block_size: usize) -> usize {
+        (self.tokens + usize::from(self.within == Within::Shifted)).div_ceil(block_size)
     }
 
     /// The bytes that a request moves, counted once, on the larger side.
@@ -131,7 +169,8 @@ impl Recipe {
     /// The source and the destination, with room for at least `capacity` tokens.
     pub fn shapes(&self, capacity: usize) -> [Shape; 2] {
         let block_size = self.from.model.block_size.max(self.to.model.block_size);
-        let capacity = capacity.max(self.tokens).next_multiple_of(block_size);
+        let sides = 1 + usize::from(self.within == Within::Apart);
+        let capacity = capacity.div_ceil(block_size).max(sides * self.blocks(block_size)) * block_size;
         [self.from, self.to].map(|side| side.shape(self.tokens, capacity))
     }
 
@@ -143,23 +182,35 @@ impl Recipe {
             match (from.size(), to.size()) {
                 (2.., 1) => Cast::Quantize { key_scale, value_scale },
                 (1, 2..) => Cast::Dequantize { key_scale, value_scale },
+                (1, 1) if self.rescales => Cast::Rescale { key_scale, value_scale },
                 _ => Cast::Round,
             }
         };
         let heads = if self.scales_by_head { self.from.model.heads } else { 1 };
-        (0..heads).filter(|_| from != to).map(cast).collect()
+        (0..heads).filter(|_| from != to || self.rescales).map(cast).collect()
     }
 
-    /// The lists, token count and null block of a request whose live tokens are in these blocks.
-    pub fn listed(&self, ids: [Vec<usize>; 2]) -> ([Vec<usize>; 2], usize, Option<usize>) {
-        const NULL: usize = isize::MAX as usize;
-        if !self.has_gaps {
-            return (ids, self.tokens, None);
+    /// The request whose live tokens are in these blocks, of these sizes. `random` says where a run of slots starts.
+    pub fn lists(&self, ids: [Vec<usize>; 2], sizes: [usize; 2], random: usize) -> Lists {
+        const NULL: i64 = i64::MAX;
+        let behind = if self.has_gaps { ids[0].len() } else { 0 };
+        let list = |side: usize| {
+            let (ids, size) = (&ids[side], sizes[side]);
+            if !self.by_slot[side] {
+                let ids = ids.iter().map(|&id| id as i64);
+                return [NULL].repeat(behind).into_iter().chain(ids).chain([-1].repeat(behind)).collect();
+            }
+            let first = match self.within {
+                Within::Shifted => 1 - side,
+                _ => random % (ids.len() * size - self.tokens + 1),
+            };
+            (first..first + self.tokens).map(|at| (ids[at / size] * size + at % size) as i64).collect()
+        };
+        Lists {
+            ids: [0, 1].map(list),
+            tokens: (!self.by_slot[1]).then_some(behind * sizes[1] + self.tokens),
+            null_block: self.has_gaps.then_some(NULL as usize),
         }
-        // Both sides have the same block size.
-        let behind = ids[0].len();
-        let lists = ids.map(|ids| [vec![NULL; behind], ids, vec![usize::MAX; behind]].concat());
-        (lists, behind * self.to.model.block_size + self.tokens, Some(NULL))
     }
 
     pub(crate) fn formats(&self, capacity: usize) -> kvpack::Result<[Format; 2]> {

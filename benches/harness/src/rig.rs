@@ -1,13 +1,13 @@
 //! A recipe laid out in memory: running it, and comparing the result with the reference.
 
 use fastrand::Rng;
-use kvpack::{Backend, Format, Job, Plan, Request};
+use kvpack::{Backend, Format, Job, Plan, Request, Tokens};
 
 use crate::deck::Deck;
 use crate::floor::Span;
 use crate::memory::{PAGE, Pattern, first_difference};
 use crate::place::{LINE, Place};
-use crate::{Error, Memory, Recipe, Result, Workload};
+use crate::{Error, Lists, Memory, Recipe, Result, Workload};
 
 /// The layers of a source and a destination cache, with guard bytes around every buffer.
 #[derive(Debug)]
@@ -33,9 +33,8 @@ pub(crate) struct Rig<'m> {
 pub(crate) struct Draw {
     from: Vec<usize>,
     to: Vec<usize>,
-    slots: Option<Vec<i64>>,
-    /// As in [`Recipe::listed`].
-    listed: ([Vec<usize>; 2], usize, Option<usize>),
+    by_slot: [bool; 2],
+    lists: Lists,
 }
 
 impl<'m> Rig<'m> {
@@ -110,17 +109,16 @@ impl<'m> Rig<'m> {
     }
 
     pub fn draw(&mut self) -> Draw {
-        let (tokens, [from_size, to_size]) = (self.recipe.tokens, self.listed_block_sizes());
-        let to = self.decks[1].draw(tokens.div_ceil(to_size), self.rng);
-        let from = match self.recipe.in_place {
-            true => to.clone(),
-            false => self.decks[0].draw(tokens.div_ceil(from_size), self.rng),
+        let (recipe, sizes) = (&self.recipe, self.listed_block_sizes());
+        let [sources, destinations] = sizes.map(|size| recipe.blocks(size));
+        let (from, to) = if recipe.in_place {
+            let ids = self.decks[1].draw(if recipe.overwrites() { sources } else { 2 * sources }, self.rng);
+            (ids[..sources].to_vec(), ids[ids.len() - sources..].to_vec())
+        } else {
+            (self.decks[0].draw(sources, self.rng), self.decks[1].draw(destinations, self.rng))
         };
-        let slots = self.recipe.by_slot.then(|| {
-            let first = self.rng.usize(..=to.len() * to_size - tokens);
-            (first..first + tokens).map(|at| (to[at / to_size] * to_size + at % to_size) as i64).collect()
-        });
-        Draw { listed: self.recipe.listed([from.clone(), to.clone()]), from, to, slots }
+        let lists = recipe.lists([from.clone(), to.clone()], sizes, self.rng.usize(..));
+        Draw { from, to, by_slot: recipe.by_slot, lists }
     }
 
     /// Builds and runs the job, as an engine would for each request.
@@ -202,9 +200,12 @@ impl<'m> Rig<'m> {
 
 impl Draw {
     fn request(&self) -> Request<'_> {
-        let ([from, to], tokens, null_block) = &self.listed;
-        let request =
-            self.slots.as_deref().map_or(Request::mapped(from, to).with_tokens(*tokens), Request::slots);
+        let Lists { ids, tokens, null_block } = &self.lists;
+        let [from, to] = [0, 1].map(|side| {
+            if self.by_slot[side] { Tokens::slots(&ids[side]) } else { Tokens::blocks(&ids[side]) }
+        });
+        let request = Request::between(from, to);
+        let request = tokens.map_or(request, |tokens| request.with_tokens(tokens));
         null_block.map_or(request, |id| request.with_null_block(id))
     }
 }

@@ -26,7 +26,7 @@
 #define KVPACK_ABI_MAJOR 1
 
 // Rises when functions, constants or trailing struct fields are added.
-#define KVPACK_ABI_MINOR 2
+#define KVPACK_ABI_MINOR 3
 
 // How a call ended. Later versions may add errors, so compare with KVPACK_OK.
 typedef enum kvpack_status {
@@ -66,6 +66,8 @@ typedef enum kvpack_dtype {
     KVPACK_DTYPE_BITS32 = 108,
     KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
     KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
+    // A signed 8-bit number. Since ABI 1.3.
+    KVPACK_DTYPE_INT8 = 111,
 } kvpack_dtype;
 
 // The order of the elements inside a tile: one head's keys and values for the tokens of one block.
@@ -114,12 +116,14 @@ typedef enum kvpack_order {
 typedef enum kvpack_cast {
     // Move bits, and compute nothing.
     KVPACK_CAST_NONE = 0,
-    // Between f16, bf16 and f32, or from fp8 to any float, rounding to nearest even. fp8 results saturate.
+    // Between f16, bf16 and f32, or from 8 bits to any number, rounding to nearest even. 8-bit results saturate.
     KVPACK_CAST_ROUND = 501,
-    // From f16, bf16 or f32 to fp8: multiply by 1 / scale, saturate, and round to nearest even.
+    // From f16, bf16 or f32 to fp8 or int8: multiply by 1 / scale, saturate, and round to nearest even.
     KVPACK_CAST_QUANTIZE = 502,
-    // From fp8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
+    // From fp8 or int8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
     KVPACK_CAST_DEQUANTIZE = 503,
+    // From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even. Since ABI 1.3.
+    KVPACK_CAST_RESCALE = 504,
 } kvpack_cast;
 
 // A reordering of each key's rotary channels. Of n, pair i is at i and n / 2 + i in halves, and at 2 * i and
@@ -153,6 +157,13 @@ typedef enum kvpack_request_kind {
     // For each source token, its destination slot: block * block_size + token. Negative slots are
     // skipped, and the last write to a slot wins.
     KVPACK_REQUEST_SLOTS = 703,
+    // Destination slots, one for each of the first tokens of `source_blocks`. Since ABI 1.3, like the rest.
+    KVPACK_REQUEST_BLOCKS_TO_SLOTS = 704,
+    // Destination blocks, which take the tokens in `source_slots` in order. A negative one leaves its
+    // destination alone.
+    KVPACK_REQUEST_SLOTS_TO_BLOCKS = 705,
+    // Destination slots, one for each of `source_slots`. A token with a negative slot is skipped.
+    KVPACK_REQUEST_SLOTS_TO_SLOTS = 706,
 } kvpack_request_kind;
 
 // One request applied to many layers, whole or in pieces. End it with kvpack_job_finish or kvpack_job_cancel.
@@ -215,7 +226,7 @@ typedef struct kvpack_request {
     const int64_t *ids;
     // The length of `ids`.
     size_t id_count;
-    // The source's blocks, with KVPACK_REQUEST_MAPPED.
+    // The source's blocks, with KVPACK_REQUEST_MAPPED and KVPACK_REQUEST_BLOCKS_TO_SLOTS.
     const int64_t *source_blocks;
     // The length of `source_blocks`.
     size_t source_block_count;
@@ -223,10 +234,14 @@ typedef struct kvpack_request {
     // Past the last of them, negative block ids are padding, and are skipped.
     const size_t *tokens;
     // If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
-    // written. Since ABI 1.2.
+    // written. Block 0 of a cache of one block is never null. Since ABI 1.2.
     const int64_t *null_block;
     // The same for `source_blocks`. Since ABI 1.2.
     const int64_t *source_null_block;
+    // The source's slots, with KVPACK_REQUEST_SLOTS_TO_BLOCKS and KVPACK_REQUEST_SLOTS_TO_SLOTS. Since ABI 1.3.
+    const int64_t *source_slots;
+    // The length of `source_slots`.
+    size_t source_slot_count;
 } kvpack_request;
 
 // The memory of one layer's cache, which is written. It needs only the alignment of its elements.
@@ -265,7 +280,7 @@ typedef struct kvpack_options {
     size_t destination_head;
     // A KVPACK_CAST_* constant.
     uint32_t cast;
-    // With KVPACK_CAST_QUANTIZE or KVPACK_CAST_DEQUANTIZE, the scale of the keys, and of a latent cache.
+    // With a cast that has scales, that of the keys, and of a latent cache.
     float key_scale;
     // Likewise, the scale of the values.
     float value_scale;
@@ -311,7 +326,7 @@ KVPACK_MUST_USE enum kvpack_status kvpack_format_bytes(const struct kvpack_forma
 
 // The KVPACK_LAYOUT_* that vLLM reads on this CPU, for a model of type `model_dtype` with such a cache.
 //
-// The model's type is F16, BF16 or F32. It is the cache's too, unless the cache is fp8.
+// The model's type is F16, BF16 or F32. It is the cache's too, unless the cache has 8 bits.
 KVPACK_MUST_USE
 enum kvpack_status kvpack_layout_read_by_vllm(uint32_t model_dtype,
                                               const struct kvpack_format *cache,
@@ -372,6 +387,8 @@ void kvpack_plan_free(struct kvpack_plan *plan);
 KVPACK_MUST_USE enum kvpack_status kvpack_plan_backend(const struct kvpack_plan *plan, const char **name);
 
 // Converts the requested blocks of one layer where they lie, on the calling thread.
+//
+// A request whose two sides differ moves tokens within the layer, and reads every token before it writes any.
 KVPACK_MUST_USE
 enum kvpack_status kvpack_run_in_place(const struct kvpack_plan *plan,
                                        struct kvpack_buffer cache,

@@ -3,7 +3,7 @@
 use kvpack::DType::{Bf16, F8E4M3, F32};
 use kvpack::{Layout, Stores};
 use kvpack_harness::{Case, Model, Recipe};
-use kvpack_model::{FP8, Placement, WIDE};
+use kvpack_model::{NARROW, Placement, WIDE};
 
 use super::call::call;
 
@@ -70,14 +70,14 @@ pub fn all() -> Vec<Scenario> {
         }
     }
     // Casts meet only rows, so two layouts stand for all.
-    let floats = || WIDE.into_iter().chain(FP8);
+    let numbers = || WIDE.into_iter().chain(NARROW);
     for layout in [Layout::Plain, Layout::Vec] {
-        for from in floats() {
-            for to in floats().filter(|&to| to != from) {
+        for from in numbers() {
+            for to in numbers().filter(|&to| to != from) {
                 let mut recipe = Recipe::pack(Model { dtype: from, ..MODEL }, layout, 101);
                 recipe.to.model.dtype = to;
                 add("cast", Recipe { in_place: from.size() == to.size(), ..recipe.clone() });
-                add("cast", recipe);
+                add("cast", Recipe { rescales: from.size() == 1 && to.size() == 1, ..recipe });
             }
         }
     }

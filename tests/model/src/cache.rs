@@ -196,7 +196,7 @@ impl Addresses {
 
 pub(crate) fn size(dtype: DType) -> usize {
     match dtype {
-        DType::F8E4M3 | DType::F8E5M2 | DType::F8E4M3Fnuz | DType::F8E5M2Fnuz | DType::Bits8 => 1,
+        DType::F8E4M3 | DType::F8E5M2 | DType::F8E4M3Fnuz | DType::F8E5M2Fnuz | DType::I8 | DType::Bits8 => 1,
         DType::F16 | DType::Bf16 | DType::Bits16 => 2,
         DType::F32 | DType::Bits32 => 4,
         other => panic!("the model has no size for {other}"),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvpack::{Backend, Cast, Plan, Request, Rotary, Stores};
+use kvpack::{Backend, Cast, Plan, Request, Rotary, Stores, Tokens};
 
 use crate::{Cache, Placement, Values};
 
@@ -13,6 +13,24 @@ pub enum Target {
     Blocks(Vec<usize>),
     Mapped(Vec<usize>, Vec<usize>),
     Slots(Vec<i64>),
+    Between(List, List),
+}
+
+/// A constructor of [`Tokens`], with its argument.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each is named after its constructor")]
+pub enum List {
+    Blocks(Vec<usize>),
+    Slots(Vec<i64>),
+}
+
+impl List {
+    fn tokens(&self) -> Tokens<'_> {
+        match self {
+            Self::Blocks(ids) => Tokens::blocks(ids),
+            Self::Slots(slots) => Tokens::slots(slots),
+        }
+    }
 }
 
 /// How the layers are run.
@@ -114,6 +132,7 @@ impl Case {
             Target::Blocks(ids) => Request::blocks(ids),
             Target::Mapped(source, destination) => Request::mapped(source, destination),
             Target::Slots(slots) => Request::slots(slots),
+            Target::Between(source, destination) => Request::between(source.tokens(), destination.tokens()),
         };
         let request = self.tokens.map_or(request, |tokens| request.with_tokens(tokens));
         request.with_null_blocks(self.null_blocks[0], self.null_blocks[1])

@@ -6,7 +6,7 @@ use kvpack::{Cast, DType, Layout, Order, Rotary, Shape, Strides};
 
 use crate::choices::Choices;
 use crate::generate::draw_any;
-use crate::{Cache, Case, Form, Target};
+use crate::{Cache, Case, Form, List, Target};
 
 impl Case {
     /// The doubtful call that `bytes` stand for.
@@ -58,9 +58,13 @@ fn damage(choices: &mut Choices, case: &mut Case, strides: [[Strides; 2]; 2]) {
             const SCALES: &[f32] =
                 &[1.0, 0.0, -1.0, f32::NAN, f32::INFINITY, f32::MAX, f32::MIN_POSITIVE, 1e-40];
             let (key_scale, value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
-            let scaled =
-                [Cast::Quantize { key_scale, value_scale }, Cast::Dequantize { key_scale, value_scale }];
-            case.cast = choices.pick(&[None, Some(Cast::Round), Some(scaled[0]), Some(scaled[1])]);
+            case.cast = choices.pick(&[
+                None,
+                Some(Cast::Round),
+                Some(Cast::Quantize { key_scale, value_scale }),
+                Some(Cast::Dequantize { key_scale, value_scale }),
+                Some(Cast::Rescale { key_scale, value_scale }),
+            ]);
             if let (Some(last), Some(cast)) = (case.head_casts.last_mut(), case.cast) {
                 *last = cast;
             }
@@ -126,12 +130,18 @@ fn damage_target(choices: &mut Choices, target: &mut Target) {
         Target::Blocks(ids) => damage_list(choices, ids),
         Target::Mapped(sources, _) if choices.one_in(2) => damage_list(choices, sources),
         Target::Mapped(_, targets) => damage_list(choices, targets),
-        Target::Slots(slots) => {
-            let mut unsigned = slots.iter().map(|&slot| slot as usize).collect();
-            damage_list(choices, &mut unsigned);
-            *slots = unsigned.into_iter().map(|slot| slot as i64).collect();
-        }
+        Target::Slots(slots) => damage_slots(choices, slots),
+        Target::Between(source, destination) => match if choices.one_in(2) { source } else { destination } {
+            List::Blocks(ids) => damage_list(choices, ids),
+            List::Slots(slots) => damage_slots(choices, slots),
+        },
     }
+}
+
+fn damage_slots(choices: &mut Choices, slots: &mut Vec<i64>) {
+    let mut unsigned = slots.iter().map(|&slot| slot as usize).collect();
+    damage_list(choices, &mut unsigned);
+    *slots = unsigned.into_iter().map(|slot| slot as i64).collect();
 }
 
 fn damage_list(choices: &mut Choices, ids: &mut Vec<usize>) {

@@ -11,11 +11,12 @@ mod generate;
 mod memory;
 mod numbers;
 mod oracle;
+mod requests;
 mod run;
 
 pub use cache::{Cache, Form};
-pub use case::{Case, Runner, Target};
+pub use case::{Case, List, Runner, Target};
 pub use generate::Family;
 pub use memory::{Guarded, Placement, buffer, buffer_mut};
-pub use numbers::{FP8, Values, WIDE, convert, splitmix64};
+pub use numbers::{FP8, NARROW, Values, WIDE, convert, splitmix64};
 pub use run::{Outcome, Reference, check_as_one_job};

@@ -110,17 +110,13 @@ impl Drop for Guarded {
 
 /// The memory of a cache of one or two buffers.
 pub fn buffer(buffers: &[Guarded]) -> Buffer<'_> {
-    let values = buffers.get(1).map(|values| ptr::from_ref(values.bytes()));
-    // SAFETY: the buffers are initialised, and borrowed for the result's lifetime.
-    unsafe { Buffer::from_raw(buffers[0].bytes(), values) }
+    Buffer::from_bytes(buffers[0].bytes(), buffers.get(1).map(Guarded::bytes))
 }
 
 /// The memory of a cache of one or two buffers.
 pub fn buffer_mut(buffers: &mut [Guarded]) -> BufferMut<'_> {
     let (keys, values) = buffers.split_first_mut().expect("a cache has a buffer");
-    let values = values.first_mut().map(|values| ptr::from_mut(values.bytes_mut()));
-    // SAFETY: the buffers are initialised, and exclusively borrowed for the result's lifetime.
-    unsafe { BufferMut::from_raw(keys.bytes_mut(), values) }
+    BufferMut::from_bytes(keys.bytes_mut(), values.first_mut().map(Guarded::bytes_mut))
 }
 
 fn page() -> usize {

@@ -11,6 +11,8 @@ use crate::cache::size;
 pub const WIDE: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 /// The floats of one byte.
 pub const FP8: [DType; 4] = [DType::F8E4M3, DType::F8E5M2, DType::F8E4M3Fnuz, DType::F8E5M2Fnuz];
+/// The numbers of one byte.
+pub const NARROW: [DType; 5] = [FP8[0], FP8[1], FP8[2], FP8[3], DType::I8];
 
 /// Output `index` of SplitMix64 from seed 0.
 pub fn splitmix64(index: u64) -> u64 {
@@ -78,10 +80,12 @@ pub(crate) fn write(bytes: &mut [u8], size: usize, index: usize, bits: u32) {
     }
 }
 
-/// The bits that a cast makes of `bits`. Only a cast between fp8 and a wider type uses `scale`.
+/// The bits that a cast makes of `bits`. Only a cast from or to one byte uses `scale`.
 pub fn convert(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
     let value = match from {
-        _ if from == to => return bits,
+        _ if from == to && scale == 1.0 => return bits,
+        _ if from == DType::Bits8 || to == DType::Bits8 => return bits,
+        DType::I8 => f32::from(bits as u8 as i8) * scale,
         DType::F16 => f16::from_bits(bits as u16).to_f32(),
         // A bf16 is the top of an f32. `half` would also quieten a signalling NaN.
         DType::Bf16 => f32::from_bits(bits << 16),
@@ -94,6 +98,7 @@ pub fn convert(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
         DType::F32 => value.to_bits(),
         _ if WIDE.contains(&from) => nearest_code(value * (1.0 / scale), to),
         _ if !value.is_nan() => nearest_code(value, to),
+        DType::I8 => 127,
         DType::F8E4M3 => bits & 0x80 | 0x7f,
         DType::F8E5M2 => bits & 0x80 | 0x7e,
         _ => 0x80,
@@ -130,6 +135,12 @@ fn decode(code: u32, dtype: DType, scale: f32) -> f32 {
 }
 
 fn nearest_code(value: f32, dtype: DType) -> u32 {
+    if dtype == DType::I8 {
+        // Adding this leaves no bits for a fraction, so the sum rounds to nearest even.
+        const SHIFT: f32 = 12_582_912.0;
+        let whole = if value.is_nan() { 127.0 } else { value.clamp(-128.0, 127.0) + SHIFT - SHIFT };
+        return whole as i32 as u32 & 0xff;
+    }
     let magnitudes = fp8_magnitudes(dtype);
     let largest = magnitudes.len() - 1;
     if value.is_nan() {

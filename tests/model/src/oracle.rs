@@ -1,29 +1,29 @@
 //! What a call must write, element by element, or why it has no meaning.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use kvpack::{Cast, Layout, Rotary};
+use kvpack::{Cast, DType, Layout, Rotary};
 
 use crate::cache::{KEYS, size};
-use crate::numbers::{FP8, WIDE, convert, read, write};
-use crate::{Cache, Case, Target};
+use crate::numbers::{NARROW, WIDE, convert, read, write};
+use crate::requests::{Move, moves};
+use crate::{Cache, Case};
 
 /// The rule that a call breaks.
-type Broken = &'static str;
+pub(crate) type Broken = &'static str;
 
 /// The contents of one cache's buffers.
 pub(crate) type Contents = Vec<Vec<u8>>;
 
-fn require(holds: bool, rule: Broken) -> Result<(), Broken> {
+pub(crate) fn require(holds: bool, rule: Broken) -> Result<(), Broken> {
     if holds { Ok(()) } else { Err(rule) }
 }
 
 /// A call that has a meaning.
 pub(crate) struct Oracle<'a> {
     case: &'a Case,
-    /// In order: a destination slot, and the source slot that fills it, or `None` for zeros.
-    moves: Vec<(usize, Option<usize>)>,
+    moves: Vec<Move>,
     heads: (Range<usize>, usize),
     /// For each of the source's heads.
     scales: Vec<[f32; 2]>,
@@ -86,7 +86,8 @@ impl<'a> Oracle<'a> {
         let (from, to) = (&self.case.source, &self.case.destination);
         require(size(from.dtype) == size(to.dtype), "in place, the element sizes differ")?;
         require(from.buffer_lens() == to.buffer_lens(), "in place, the buffers differ")?;
-        let slots = || self.moves.iter().map(|&(slot, _)| slot);
+        let slots = BTreeSet::from_iter(self.moves.iter().map(|&(slot, _)| slot));
+        let slots = || slots.iter().copied();
         let (heads, first) = self.heads.clone();
         let same =
             footprint(from, slots(), heads.clone())? == footprint(to, slots(), first..first + heads.len())?;
@@ -136,15 +137,21 @@ fn heads(case: &Case) -> Result<(Range<usize>, usize), Broken> {
 fn scales(case: &Case) -> Result<Vec<[f32; 2]>, Broken> {
     let (from, to, heads) = (case.source.dtype, case.destination.dtype, case.source.shape.heads);
     require([0, heads].contains(&case.head_casts.len()), "some head has no cast")?;
-    let quantises = WIDE.contains(&from) && FP8.contains(&to);
-    let floats = [from, to].iter().all(|dtype| WIDE.contains(dtype) || FP8.contains(dtype));
+    let [is_wide, is_narrow] =
+        [&WIDE[..], &NARROW].map(|group| [from, to].map(|dtype| group.contains(&dtype)));
+    let quantises = is_wide[0] && is_narrow[1];
+    let are_numbers = (is_wide[0] || is_narrow[0]) && (is_wide[1] || is_narrow[1]);
+    let are_alike = from == to || [from, to].iter().all(|dtype| [DType::I8, DType::Bits8].contains(dtype));
     let of_head = |head: usize| {
         let (suits, scales) = match case.head_casts.get(head).copied().or(case.cast) {
             Some(Cast::Quantize { key_scale, value_scale }) => (quantises, [key_scale, value_scale]),
             Some(Cast::Dequantize { key_scale, value_scale }) => {
-                (FP8.contains(&from) && WIDE.contains(&to), [key_scale, value_scale])
+                (is_narrow[0] && is_wide[1], [key_scale, value_scale])
             }
-            cast => (from == to || (cast.is_some() && floats && !quantises), [1.0; 2]),
+            Some(Cast::Rescale { key_scale, value_scale }) => {
+                (is_narrow == [true; 2], [key_scale, value_scale])
+            }
+            cast => (are_alike || (cast.is_some() && are_numbers && !quantises), [1.0; 2]),
         };
         require(suits, "the cast does not suit the types")?;
         let usable = |scale: &f32| *scale > 0.0 && scale.is_finite() && scale.recip().is_finite();
@@ -170,78 +177,4 @@ fn key_order(case: &Case) -> Result<Vec<usize>, Broken> {
         }
     }
     Ok(order)
-}
-
-fn moves(case: &Case) -> Result<Vec<(usize, Option<usize>)>, Broken> {
-    let (from, to) = (case.source.shape, case.destination.shape);
-    let moves = match &case.target {
-        Target::Blocks(ids) => {
-            require(case.in_place || from.block_size == to.block_size, "an id means different tokens")?;
-            block_moves(case, ids, ids)?
-        }
-        Target::Mapped(source, destination) => block_moves(case, source, destination)?,
-        Target::Slots(slots) => {
-            require(case.tokens.is_none() && !case.in_place, "slots take no token count, and a source")?;
-            require(case.null_blocks == [None; 2], "slots take no null block")?;
-            let written = slots.iter().enumerate().filter(|&(_, &slot)| slot >= 0);
-            written.map(|(token, &slot)| (slot as usize, Some(token))).collect()
-        }
-    };
-    let inside = |&(slot, source): &(usize, Option<usize>)| {
-        slot < to.blocks * to.block_size && source.is_none_or(|slot| slot < from.blocks * from.block_size)
-    };
-    require(moves.iter().all(inside), "a token is out of range")?;
-    Ok(moves)
-}
-
-fn block_moves(
-    case: &Case,
-    sources: &[usize],
-    targets: &[usize],
-) -> Result<Vec<(usize, Option<usize>)>, Broken> {
-    let (from, to) = (case.source.shape, case.destination.shape);
-    let (mut from_size, mut to_size) = (from.block_size, to.block_size);
-    if case.in_place {
-        require(sources == targets, "in place, the block lists differ")?;
-        (from_size, to_size) = (from_size.max(to_size), from_size.max(to_size));
-    }
-    let (available, room) = (sources.len() * from_size, targets.len() * to_size);
-    let live = case.tokens.unwrap_or(available);
-    require(live <= available.min(room), "the tokens do not fit")?;
-    require(case.tokens.is_some() || room - live < to_size, "a destination block has no source")?;
-
-    // Each entry's block, or `None` for a null block or padding.
-    let entries = |ids: &[usize], size: usize, blocks: usize, null: Option<usize>| {
-        let entry = |(position, &id): (usize, &usize)| match id {
-            _ if Some(id) == null => Ok(None),
-            _ if id > isize::MAX as usize => {
-                require(position * size >= live, "padding holds a token").map(|()| None)
-            }
-            _ => require(id < blocks, "a block is out of range").map(|()| Some(id)),
-        };
-        ids.iter().enumerate().map(entry).collect::<Result<Vec<_>, _>>()
-    };
-    let reads = entries(sources, from_size, from.blocks, case.null_blocks[0])?;
-    let writes = entries(targets, to_size, to.blocks, case.null_blocks[1])?;
-
-    let (mut first_positions, mut after_a_repeat, mut moves) = (HashMap::new(), false, Vec::new());
-    for (position, block) in writes.into_iter().enumerate() {
-        let tokens = position * to_size..(position + 1) * to_size;
-        let source = |token: usize| {
-            let block = if token < live { reads[token / from_size] } else { None };
-            block.map(|block| block * from_size + token % from_size)
-        };
-        let is_all_null = tokens.start < live && tokens.clone().all(|token| source(token).is_none());
-        let Some(block) = block.filter(|_| !is_all_null) else { continue };
-        let first = *first_positions.entry(block).or_insert(position);
-        if first != position {
-            let same_source = from_size == to_size && sources.get(first) == sources.get(position);
-            require(same_source, "a destination block has two sources")?;
-            after_a_repeat = true;
-            continue;
-        }
-        require(!after_a_repeat || live >= tokens.end, "a repeat makes the count ambiguous")?;
-        moves.extend(tokens.map(|token| (block * to_size + token % to_size, source(token))));
-    }
-    Ok(moves)
 }

@@ -1,10 +1,13 @@
 //! Running a case through kvpack, and comparing the result with the oracle's.
 
+use std::collections::BTreeMap;
+
 use kvpack::{Backend, Buffer, BufferMut, Job, Piece, Plan};
 
 use crate::cache::size;
 use crate::numbers::read;
 use crate::oracle::{Contents, Oracle};
+use crate::requests::moves;
 use crate::{Cache, Case, Guarded, Placement, Runner, buffer, buffer_mut};
 
 /// A buffer that should have more elements gets only a few, which kvpack must find too short.
@@ -55,6 +58,18 @@ impl Case {
         if let Err(fault) = self.check(&[backend]) {
             panic!("{fault}\n{self:#?}");
         }
+    }
+
+    /// Whether `Plan::resolve` names each slot that a valid call out of place writes, once, and with its last source.
+    pub fn check_moves(&self) -> Result<(), String> {
+        let resolved = self.plan(Backend::Scalar).and_then(|plan| plan.resolve(self.request())?.to_vec());
+        let mut found = Vec::new();
+        for run in resolved.map_err(refused)? {
+            found.extend((0..run.len).map(|at| (run.destination + at, run.source.map(|slot| slot + at))));
+        }
+        found.sort_unstable();
+        let expected = Vec::from_iter(BTreeMap::from_iter(moves(self)?));
+        if found == expected { Ok(()) } else { Err(format!("the moves are {found:?}, not {expected:?}")) }
     }
 
     /// The cache that sizes the written memory.

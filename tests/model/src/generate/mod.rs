@@ -7,7 +7,7 @@ use kvpack::{Cast, DType, Layout, Rotary, Shape, Stores};
 
 use crate::cache::size;
 use crate::choices::Choices;
-use crate::{Cache, Case, FP8, Placement, Runner, Target, Values, WIDE};
+use crate::{Cache, Case, List, NARROW, Placement, Runner, Target, Values, WIDE};
 
 /// A kind of valid call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,10 @@ pub enum Family {
     Blocks,
     /// Out of place between any two caches, by a slot mapping.
     Slots,
+    /// Out of place between any two caches, with either side by slots.
+    Between,
+    /// Tokens move to other blocks or slots of one cache.
+    Within,
     /// In place, where only the layout or the element type changes.
     InPlace,
     /// In place, where the order, the form or the block size changes too.
@@ -24,7 +28,8 @@ pub enum Family {
 
 impl Family {
     /// Every family.
-    pub const ALL: &[Self] = &[Self::Blocks, Self::Slots, Self::InPlace, Self::Regrouped];
+    pub const ALL: &[Self] =
+        &[Self::Blocks, Self::Slots, Self::Between, Self::Within, Self::InPlace, Self::Regrouped];
 }
 
 /// Jobs are split only into pieces of a few hundred KiB.
@@ -47,8 +52,10 @@ impl Case {
     pub fn enlarged(self) -> Self {
         let shape = self.destination.shape;
         let tokens = match &self.target {
-            Target::Blocks(ids) | Target::Mapped(_, ids) => ids.len() * shape.block_size,
-            Target::Slots(slots) => slots.len(),
+            Target::Blocks(ids) | Target::Mapped(_, ids) | Target::Between(_, List::Blocks(ids)) => {
+                ids.len() * shape.block_size
+            }
+            Target::Slots(slots) | Target::Between(_, List::Slots(slots)) => slots.len(),
         };
         let heads = self.heads.as_ref().map_or(shape.heads, |(heads, _)| heads.len());
         let bytes = tokens * heads * (shape.key_dim + shape.value_dim) * size(self.destination.dtype);
@@ -63,8 +70,8 @@ pub(crate) fn draw_any(choices: &mut Choices) -> Case {
 
 fn draw(choices: &mut Choices, family: Family) -> Case {
     let mut case = match family {
-        Family::Blocks | Family::Slots => out_of_place(choices, family),
-        Family::InPlace => in_place(choices),
+        Family::Blocks | Family::Slots | Family::Between => out_of_place(choices, family),
+        Family::InPlace | Family::Within => in_place(choices, family),
         Family::Regrouped => regrouped(choices),
     };
     let shape = case.source.shape;
@@ -105,17 +112,23 @@ fn out_of_place(choices: &mut Choices, family: Family) -> Case {
     let destination = caches::any(choices, dtypes[1], to, 1);
     let (target, tokens) = match family {
         Family::Slots => (requests::slots(choices, from, to), None),
+        Family::Between => requests::between(choices, from, to),
         _ => requests::mapped(choices, from, to),
     };
     Case { heads, cast, tokens, ..Case::new(source, destination, target) }
 }
 
-fn in_place(choices: &mut Choices) -> Case {
+fn in_place(choices: &mut Choices, family: Family) -> Case {
     let (dtypes, cast) = dtypes(choices, true);
     let shape = caches::shape(choices);
     let source = caches::any(choices, dtypes[0], shape, 2);
-    let layout =
-        if caches::has_dense_tiles(&source) { caches::layout(choices, source, 1) } else { Layout::Plain };
+    // Tokens move only between tiles that have the same bytes, and by slots only if those are in one order.
+    let by_slots = family == Family::Within && !choices.one_in(3);
+    let layout = match family {
+        Family::Within if by_slots || !caches::is_head_major(&source) => source.layout,
+        _ if caches::has_dense_tiles(&source) => caches::layout(choices, source, 1),
+        _ => Layout::Plain,
+    };
     let destination = Cache { dtype: dtypes[1], layout, ..source };
 
     // A token-major block is head-major once packed, so its heads cannot move one at a time.
@@ -125,7 +138,11 @@ fn in_place(choices: &mut Choices) -> Case {
         let start = choices.within(0..=shape.heads - 1);
         (start..choices.within(start + 1..=shape.heads), start)
     });
-    let (target, tokens) = requests::listed(choices, shape);
+    let (target, tokens) = match family {
+        Family::Within if by_slots => requests::between(choices, shape, shape),
+        Family::Within => requests::mapped(choices, shape, shape),
+        _ => requests::listed(choices, shape),
+    };
     Case { in_place: true, heads, cast, tokens, ..Case::new(source, destination, target) }
 }
 
@@ -149,21 +166,26 @@ fn regrouped(choices: &mut Choices) -> Case {
 
 fn dtypes(choices: &mut Choices, same_size: bool) -> ([DType; 2], Option<Cast>) {
     let (key_scale, value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
-    match choices.within(0..=8) {
+    match choices.within(0..=9) {
         0..=2 => ([choices.pick(&WIDE[..2]); 2], None),
         3 | 4 => ([choices.pick(DType::ALL); 2], None),
+        9 => ([(); 2].map(|()| choices.pick(&NARROW)), Some(Cast::Rescale { key_scale, value_scale })),
         5 | 6 if same_size => ([(); 2].map(|()| choices.pick(&WIDE[..2])), Some(Cast::Round)),
-        _ if same_size => ([(); 2].map(|()| choices.pick(&FP8)), Some(Cast::Round)),
+        _ if same_size => ([(); 2].map(|()| choices.pick(&NARROW)), Some(Cast::Round)),
         5 => ([(); 2].map(|()| choices.pick(&WIDE)), Some(Cast::Round)),
-        6 => ([choices.pick(&FP8), choices.pick(&[&WIDE[..], &FP8].concat())], Some(Cast::Round)),
-        7 => ([choices.pick(&WIDE), choices.pick(&FP8)], Some(Cast::Quantize { key_scale, value_scale })),
-        _ => ([choices.pick(&FP8), choices.pick(&WIDE)], Some(Cast::Dequantize { key_scale, value_scale })),
+        6 => ([choices.pick(&NARROW), choices.pick(&[&WIDE[..], &NARROW].concat())], Some(Cast::Round)),
+        7 => ([choices.pick(&WIDE), choices.pick(&NARROW)], Some(Cast::Quantize { key_scale, value_scale })),
+        _ => {
+            ([choices.pick(&NARROW), choices.pick(&WIDE)], Some(Cast::Dequantize { key_scale, value_scale }))
+        }
     }
 }
 
 /// The same cast with other scales.
 fn rescaled(choices: &mut Choices, mut cast: Cast) -> Cast {
-    if let Cast::Quantize { key_scale, value_scale } | Cast::Dequantize { key_scale, value_scale } = &mut cast
+    if let Cast::Quantize { key_scale, value_scale }
+    | Cast::Dequantize { key_scale, value_scale }
+    | Cast::Rescale { key_scale, value_scale } = &mut cast
     {
         (*key_scale, *value_scale) = (choices.pick(SCALES), choices.pick(SCALES));
     }

@@ -3,7 +3,7 @@
 use kvpack::Shape;
 
 use crate::choices::Choices;
-use crate::{Case, Target};
+use crate::{Case, List, Target};
 
 /// The blocks of an in-place call, some of them twice.
 pub(super) fn listed(choices: &mut Choices, shape: Shape) -> (Target, Option<usize>) {
@@ -43,18 +43,21 @@ pub(super) fn mapped(choices: &mut Choices, from: Shape, to: Shape) -> (Target, 
 /// Makes some entries null, as a sliding window does, and pads the lists.
 pub(super) fn leave_gaps(choices: &mut Choices, case: &mut Case) {
     let has_repeats = |ids: &[usize]| (0..ids.len()).any(|at| ids[..at].contains(&ids[at]));
+    let is_unpaged = case.source.shape.blocks.min(case.destination.shape.blocks) == 1;
+    let is_shared = matches!(case.target, Target::Blocks(_));
     let mut lists = match &mut case.target {
-        Target::Blocks(ids) => vec![ids],
+        Target::Blocks(ids) => vec![(0, ids)],
         // Null blocks could give one destination two sources.
         Target::Mapped(_, to) if has_repeats(to) => return,
-        Target::Mapped(from, to) => vec![from, to],
-        Target::Slots(_) => return,
+        Target::Mapped(from, to) => vec![(0, from), (1, to)],
+        Target::Between(List::Blocks(from), _) => vec![(0, from)],
+        Target::Between(_, List::Blocks(to)) => vec![(1, to)],
+        Target::Slots(_) | Target::Between(..) => return,
     };
-    let is_shared = lists.len() == 1;
-    if !(is_shared && has_repeats(lists[0])) && choices.one_in(4) {
-        let id = choices.pick(&[0, 1, usize::MAX]);
+    if !(is_shared && has_repeats(lists[0].1)) && choices.one_in(4) {
+        let id = choices.pick(&[usize::from(is_unpaged), 1, usize::MAX]);
         // A whole sequence in one block has no null block.
-        for (side, ids) in lists.iter_mut().enumerate().filter(|(_, ids)| is_shared || ids.len() > 1) {
+        for &mut (side, ref mut ids) in lists.iter_mut().filter(|(_, ids)| is_shared || ids.len() > 1) {
             case.null_blocks[if is_shared { 0..2 } else { side..side + 1 }].fill(Some(id));
             let (behind, scattered) = (choices.within(0..=ids.len()) / 2, choices.one_in(2));
             (0..ids.len())
@@ -63,15 +66,41 @@ pub(super) fn leave_gaps(choices: &mut Choices, case: &mut Case) {
         }
     }
     if case.tokens.is_some() && choices.one_in(4) {
-        for ids in lists {
+        for (_, ids) in lists {
             ids.extend((0..choices.within(0..=3)).map(|_| choices.pick(&[-1isize, -1, isize::MIN]) as usize));
         }
     }
 }
 
-/// Runs of consecutive slots, which may cross blocks and overwrite each other, among skipped tokens.
 pub(super) fn slots(choices: &mut Choices, from: Shape, to: Shape) -> Target {
-    let (tokens, end) = (count(choices, from.blocks * from.block_size), to.blocks * to.block_size);
+    let tokens = count(choices, from.blocks * from.block_size);
+    Target::Slots(runs(choices, tokens, to))
+}
+
+/// Slots on one side or on both.
+pub(super) fn between(choices: &mut Choices, from: Shape, to: Shape) -> (Target, Option<usize>) {
+    let listed = count(choices, to.blocks * to.block_size);
+    let source = if choices.one_in(3) {
+        let count = listed.div_ceil(from.block_size) + choices.within(0..=1);
+        List::Blocks((0..count).map(|_| choices.within(0..=from.blocks - 1)).collect())
+    } else {
+        List::Slots(runs(choices, listed, from))
+    };
+    if matches!(source, List::Blocks(_)) || choices.one_in(2) {
+        return (Target::Between(source, List::Slots(runs(choices, listed, to))), None);
+    }
+    let tokens = choices.one_in(3).then(|| live_tokens(choices, listed));
+    let spare = if tokens.is_some() { choices.within(0..=1) } else { 0 };
+    let needed = tokens.unwrap_or(listed).div_ceil(to.block_size);
+    (
+        Target::Between(source, List::Blocks(choices.distinct((needed + spare).min(to.blocks), to.blocks))),
+        tokens,
+    )
+}
+
+/// Runs of consecutive slots, which may cross blocks and repeat, among skipped tokens.
+fn runs(choices: &mut Choices, tokens: usize, to: Shape) -> Vec<i64> {
+    let end = to.blocks * to.block_size;
     let mut slots = Vec::new();
     while slots.len() < tokens {
         let start = match choices.within(0..=4) {
@@ -87,7 +116,7 @@ pub(super) fn slots(choices: &mut Choices, from: Shape, to: Shape) -> Target {
         slots.extend((start as i64..end as i64).take(len));
     }
     slots.truncate(tokens);
-    Target::Slots(slots)
+    slots
 }
 
 /// Often `most`, and seldom zero.
