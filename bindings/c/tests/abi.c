@@ -20,6 +20,9 @@ RUN(DTYPE_FP8_E4M3FNUZ, DTYPE_FP8_E5M2FNUZ, 109, 110);
 RUN(LAYOUT_ROCM, LAYOUT_AITER, 206, 207);
 SAME(KVPACK_CAST_DEQUANTIZE, 503);
 RUN(ROTARY_TO_INTERLEAVED, ROTARY_TO_HALVES, 801, 802);
+SAME(KVPACK_DTYPE_INT8, 111);
+SAME(KVPACK_CAST_RESCALE, 504);
+RUN(REQUEST_BLOCKS_TO_SLOTS, REQUEST_SLOTS_TO_SLOTS, 704, 706);
 
 // Offsets are in 4-byte words, on a 64-bit target.
 AT(format, dtype, 2); AT(format, layout, 3); AT(format, arrangement, 4); AT(format, order, 5);
@@ -35,11 +38,13 @@ AT(const_buffer, bytes, 2); AT(const_buffer, values, 4); SAME(sizeof(kvpack_cons
 AT(options, key_scales, 12); AT(options, value_scales, 14); AT(options, scale_count, 16); AT(options, rotary, 18);
 AT(options, rotary_dim, 20); AT(request, null_block, 14); AT(request, source_null_block, 16);
 AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
+AT(request, source_slots, 18); AT(request, source_slot_count, 20);
 
 int main(void) {
     OK(kvpack_check_abi(1, 0));
     OK(kvpack_check_abi(1, 1));
     OK(kvpack_check_abi(1, 2));
+    OK(kvpack_check_abi(1, 3));
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR, KVPACK_ABI_MINOR + 1), ABI, "the program needs ABI 1.");
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR + 1, 0), ABI, "the program needs ABI 2.0");
 
@@ -59,6 +64,9 @@ int main(void) {
     kvpack_plan_free(plan_of(plain, plain, &(kvpack_options){offsetof(kvpack_options, key_scales), .rotary = 1}));
     kvpack_request earlier = {offsetof(kvpack_request, null_block), KVPACK_REQUEST_BLOCKS, .null_block = (int64_t *)1};
     kvpack_job *started;
+    OK(kvpack_job_new(&earlier, &started));
+    OK(kvpack_job_finish(started));
+    earlier = (kvpack_request){offsetof(kvpack_request, source_slots), KVPACK_REQUEST_BLOCKS, .source_slot_count = 1};
     OK(kvpack_job_new(&earlier, &started));
     OK(kvpack_job_finish(started));
 

@@ -1,4 +1,4 @@
-// Caches as other engines hold them: scales by head, gaps in block lists, ROCm's layouts and rotary orders.
+// Caches as other engines hold them: scales by head, int8, gaps in block lists, slots, ROCm's layouts and rotary orders.
 
 #include "common.h"
 
@@ -90,7 +90,47 @@ static void amd_layouts(void) {
     }
 }
 
+#define SOURCE_SLOTS(...) \
+    .source_slots = (int64_t[]){__VA_ARGS__}, .source_slot_count = COUNT(((int64_t[]){__VA_ARGS__}))
+
+static void either_side_by_slots(void) {
+    kvpack_format format = tiny(KVPACK_DTYPE_BITS8, 2, 1, 2, 1);
+    kvpack_plan *plan = plan_of(format, format, NULL);
+    uint8_t cache[] = {1, 2, 3, 4, 5, 6, 7, 8}, saved[] = {9, 9, 9, 9, 9, 9, 9, 9};
+    OK(kvpack_run(plan, IN(cache), OUT(saved), REQUEST(SLOTS_TO_BLOCKS, IDS(1, 0), SOURCE_SLOTS(-1, 3, 0))));
+    HOLDS(saved, uint8_t, 1, 2, 0, 0, 9, 9, 7, 8);
+    OK(kvpack_run(plan, IN(cache), OUT(saved), REQUEST(BLOCKS_TO_SLOTS, IDS(2), SOURCES(1))));
+    HOLDS(saved, uint8_t, 1, 2, 0, 0, 5, 6, 7, 8);
+
+    OK(kvpack_run_in_place(plan, OUT(cache), REQUEST(SLOTS_TO_SLOTS, IDS(1, 2), SOURCE_SLOTS(0, 1))));
+    HOLDS(cache, uint8_t, 1, 2, 1, 2, 3, 4, 7, 8);
+    OK(kvpack_run_in_place(plan, OUT(cache), REQUEST(MAPPED, IDS(0), SOURCES(1))));
+    REFUSED(kvpack_run_in_place(plan, OUT(cache), REQUEST(SLOTS_TO_SLOTS, IDS(1), SOURCE_SLOTS(4))), REQUEST, "slot 4");
+    REFUSED(kvpack_run_in_place(plan, OUT(cache), REQUEST(BLOCKS, IDS(1), SOURCE_SLOTS(0))), ARGUMENT, "source_slots");
+    HOLDS(cache, uint8_t, 3, 4, 7, 8, 3, 4, 7, 8);
+    kvpack_plan_free(plan);
+}
+
+static void int8_and_rescaling(void) {
+    kvpack_format int8 = tiny(KVPACK_DTYPE_INT8, 1, 1, 1, 1), wide = tiny(KVPACK_DTYPE_F32, 1, 1, 1, 1);
+    int8_t numbers[] = {100, -3};
+    float result[2];
+    kvpack_options options = *OPTIONS(.cast = KVPACK_CAST_DEQUANTIZE, .key_scale = 0.5f, .value_scale = 0.5f);
+    kvpack_plan *plan = plan_of(int8, wide, &options);
+    OK(kvpack_run(plan, IN(numbers), OUT(result), REQUEST(BLOCKS, IDS(0))));
+    HOLDS(result, float, 50, -1.5f);
+    kvpack_plan_free(plan);
+
+    options.cast = KVPACK_CAST_RESCALE, options.key_scale = 2;
+    plan = plan_of(int8, int8, &options);
+    OK(kvpack_run_in_place(plan, OUT(numbers), REQUEST(BLOCKS, IDS(0))));
+    HOLDS(numbers, int8_t, 127, -2);
+    kvpack_plan_free(plan);
+}
+
 int main(void) {
+    either_side_by_slots();
+    int8_and_rescaling();
     scales_by_head();
     rotary_channels();
     null_blocks_padding_and_a_shared_layer();

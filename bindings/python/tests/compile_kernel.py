@@ -19,10 +19,14 @@ def compile_only(table, spec, **options):
 
 
 MOVE, fp8 = kernel.move, device_cases.FP8
-kernel.move = mock.MagicMock(**{"__getitem__.return_value": compile_only})
+# A grid without programs is the trial that compiles.
+kernel.move = mock.MagicMock(
+    **{"__getitem__.side_effect": lambda grid: mock.Mock() if grid[0] else compile_only}
+)
 direct.can_run = lambda device: True
 with stand_in_device.installed():
-    for dtypes in [(torch.float16, fp8[2]), (fp8[1], torch.float16), (torch.float32, torch.bfloat16)]:
+    floats = [(torch.float16, fp8[2]), (fp8[1], torch.float16), (torch.float32, torch.bfloat16)]
+    for dtypes in [*floats, (torch.int8, fp8[0]), (torch.bfloat16, torch.int8)]:
         case = device_cases.every_pattern(*dtypes)
         case.destination.layout = "vec"
         case.run((stand_in_device.to_device, stand_in_device.pin))

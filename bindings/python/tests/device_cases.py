@@ -11,7 +11,8 @@ from kvpack import Cache
 
 WIDE = [torch.bfloat16, torch.float16, torch.float32]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
-CASTS = list(itertools.permutations(WIDE + FP8, 2))
+NARROW = [*FP8, torch.int8]
+CASTS = [*itertools.permutations(WIDE + NARROW, 2), (FP8[1], FP8[1]), (torch.int8, torch.int8)]
 LAYOUTS = {1: ["vec", "amx", "amx-fp8"], 2: ["vec", "amx", "bfmmla"], 4: ["vec"]}
 SCALES = [1.0, 0.5, 3.0, 0.0213, 417.3, 1e-30, 1e30, 2e-38]
 
@@ -40,12 +41,14 @@ class Described:
         blocks, heads, block_size = self.shape
         pages = pool.view(self.dtype)[self.offset :].view(self.layers, blocks, -1)
         inner = (heads, block_size) if self.order == "head-major" else (block_size, heads)
-        rows = heads * block_size
+        rows, dtype = heads * block_size, "int8" if self.dtype == torch.int8 else None
         if self.form != "split":
             layers = list(pages[..., : rows * sum(self.dims)].unflatten(-1, (*inner, -1)))
             if self.form == "latent":
-                return Cache.latent(layers)
-            return Cache.fused(layers, order=self.order, layout=self.layout, key_dim=self.dims[0])
+                return Cache.latent(layers, dtype=dtype)
+            return Cache.fused(
+                layers, order=self.order, layout=self.layout, key_dim=self.dims[0], dtype=dtype
+            )
         keys, values, _ = pages.split([rows * self.dims[0], rows * self.dims[1], self.gap], dim=-1)
         x = 16 // self.dtype.itemsize
         key_axes = (heads, -1, block_size, x) if self.layout in ("rocm", "aiter") else (*inner, -1)
@@ -54,7 +57,7 @@ class Described:
             keys.unflatten(-1, key_axes),
             values.unflatten(-1, value_axes.get(self.layout, key_axes)),
         )
-        return Cache.split(list(keys), list(values), order=self.order, layout=self.layout)
+        return Cache.split(list(keys), list(values), order=self.order, layout=self.layout, dtype=dtype)
 
 
 @dataclass
@@ -65,9 +68,9 @@ class Case:
     contents: torch.Tensor | None = None
 
     def run(self, places, **options):
-        """The destination's pool afterwards. `places` put the two pools where they are to be."""
+        """The destination's pool afterwards. `places` put the two pools where they are to be, or the one."""
         source = places[0](self.source.pool(1) if self.contents is None else self.contents.clone())
-        destination = places[1](self.destination.pool(2))
+        destination = source if self.source is self.destination else places[1](self.destination.pool(2))
         kvpack.convert(
             self.source.cache(source), self.destination.cache(destination), **self.options | options
         )
@@ -78,9 +81,10 @@ class Case:
 
 
 def _cast(source, destination, scale):
-    if (source in FP8) == (destination in FP8):
+    if source in WIDE and destination in WIDE:
         return "round"
-    return (kvpack.Quantize if destination in FP8 else kvpack.Dequantize)(scale(), scale())
+    kind = kvpack.Quantize if source in WIDE else kvpack.Dequantize if destination in WIDE else kvpack.Rescale
+    return kind(scale(), scale())
 
 
 def _described(draw, dtype, shape, dims, layers):
@@ -110,13 +114,30 @@ def _lists(draw, source, destination):
     }
 
 
-def _slots(draw, source, destination):
-    """Runs of slots, which may overwrite each other, among skipped tokens."""
-    slots, end = [], destination[0] * destination[2]
-    while len(slots) < source[0] * source[2] and draw.random() < 0.9:
+def _runs(draw, shape, most):
+    """Runs of slots, which may repeat, among skipped tokens."""
+    slots, end = [], shape[0] * shape[2]
+    while len(slots) < most and draw.random() < 0.9:
         start = draw.randrange(end)
         slots += [-1] * draw.randint(0, 1) + list(range(start, min(end, start + draw.choice([1, 5, 70]))))
-    return {"slots": slots[: source[0] * source[2]]}
+    return slots[:most]
+
+
+def _slots(draw, source, destination):
+    return {"slots": _runs(draw, destination, source[0] * source[2])}
+
+
+def _between(draw, source, destination):
+    """Source slots into blocks or into slots, or blocks into slots."""
+    reads, writes = (_runs(draw, shape, destination[0] * destination[2]) for shape in (source, destination))
+    filled, count = -(-len(reads) // destination[2]), min(len(reads), len(writes))
+    return draw.choice(
+        [
+            {"source_slots": reads, "destination_blocks": draw.sample(range(destination[0]), filled)},
+            {"source_slots": reads[:count], "slots": writes[:count]},
+            {"blocks": draw.choices(range(source[0]), k=-(-len(writes) // source[2])), "slots": writes},
+        ]
+    )
 
 
 def generated(seed):
@@ -134,16 +155,16 @@ def generated(seed):
     ]
 
     def scale():
-        shape = draw.choice([(), (heads,), (layers, heads), (layers, 1)])
+        shape = draw.choice([(), (1, heads), (layers, heads), (layers, 1)])
         return torch.tensor(draw.choices(SCALES, k=torch.Size(shape).numel())).view(shape)
 
     first = draw.randint(0, heads - moved)
-    options = draw.choice([_lists, _lists, _slots])(draw, *shapes)
+    options = draw.choice([_lists, _lists, _slots, _between])(draw, *shapes)
     options |= {
         "heads": range(first, first + moved),
         "destination_head": draw.randint(0, other_heads - moved),
     }
-    options["cast"] = None if dtypes[0] == dtypes[1] else _cast(*dtypes, scale)
+    options["cast"] = None if dtypes not in CASTS else _cast(*dtypes, scale)
     if draw.random() < 0.25:
         options["rotary"] = draw.choice(["to-interleaved", "to-halves"])
         options["rotary_dim"] = draw.choice([dims[0], 2 * draw.randint(1, dims[0] // 2)][: 1 + bool(dims[1])])
@@ -151,6 +172,18 @@ def generated(seed):
         _described(draw, dtype, shape, dims, layers) for dtype, shape in zip(dtypes, shapes, strict=True)
     ]
     return Case(*caches, options)
+
+
+def within(seed):
+    """Tokens that move to other blocks or slots of their own cache."""
+    draw, cache = random.Random(seed), generated(seed).destination
+    if seed % 2 == 0:
+        return Case(cache, cache, _between(draw, cache.shape, cache.shape))
+    ids = draw.sample(range(cache.shape[0]), min(cache.shape[0], draw.randint(2, 3)))
+    moves = (
+        {"blocks": ids[1:], "destination_blocks": ids[:-1]} if ids[1:] else {"blocks": [0], "slots": [1, 0]}
+    )
+    return Case(cache, cache, moves)
 
 
 def every_pattern(source, destination):

@@ -80,6 +80,11 @@ def pin(tensor):
     return tensor
 
 
+def queue(work):
+    """Runs `work` once the stream is waited for."""
+    _queued.append(work)
+
+
 def is_idle():
     return not _queued
 

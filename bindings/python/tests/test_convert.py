@@ -109,6 +109,55 @@ def test_slots_skip_negatives_and_keep_the_last_write():
     assert same_bytes(cache, packed(paged(expected, 32), "amx"))
 
 
+def test_source_slots_save_a_chunk():
+    chunk = random_bits((4, 4, 64), seed=1)
+    saved = Cache.fused(chunk, order="token-major")
+    kvpack.convert(
+        fused(packed(PLAIN, "amx"), "amx"), saved, source_slots=[37, 38, 2], destination_blocks=[0]
+    )
+    assert same_bytes(chunk, paged(ROWS[[37, 38, 2]], 4)[0].swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("source", [{"source_slots": np.int32([32, 33, 34])}, {"blocks": [1]}], ids=list)
+def test_slots_go_with_either_kind_of_source(source):
+    cache, expected = packed(~PLAIN, "amx"), ~ROWS
+    expected[[9, 3]] = ROWS[[32, 34]]
+    kvpack.convert(fused(packed(PLAIN, "vec"), "vec"), fused(cache, "amx"), slots=[9, -1, 3], **source)
+    assert same_bytes(cache, packed(paged(expected, 32), "amx"))
+
+
+@pytest.mark.parametrize("layout", ["vec", "amx"])
+@pytest.mark.parametrize(
+    ("lists", "read", "written"),
+    [
+        ({"blocks": [1], "destination_blocks": [0]}, np.r_[32:64], np.r_[:32]),
+        ({"blocks": [1, 0], "destination_blocks": [0, 1]}, np.r_[32:64, :32], np.r_[:64]),
+        ({"source_slots": [41, 44, 46], "slots": [40, 41, 42]}, [41, 44, 46], [40, 41, 42]),
+        ({"source_slots": range(63), "slots": range(1, 64)}, np.r_[:63], np.r_[1:64]),
+    ],
+    ids=["fork", "swap", "accepted drafts", "shift up"],
+)
+def test_within_one_cache_every_token_is_read_before_any_is_written(layout, lists, read, written):
+    cache, expected = packed(PLAIN, layout), ROWS.copy()
+    expected[written] = ROWS[read]
+    kvpack.convert(fused(cache, layout), fused(cache, layout), **lists)
+    assert same_bytes(cache, packed(paged(expected, 32), layout))
+
+
+def test_a_chunk_that_starts_inside_a_block_leaves_live_tokens_and_zeroes_the_tail():
+    chunk, cache = random_bits((20, 4, 64), seed=1), packed(PLAIN, "amx")
+    source = Cache.fused(chunk, order="token-major")
+    kvpack.convert(source, fused(cache, "amx"), source_slots=range(-25, 20), destination_blocks=[0, 1])
+    assert same_bytes(cache, packed(paged(np.concatenate([ROWS[:25], chunk]), 32), "amx"))
+
+
+def test_an_unpaged_layer_has_no_null_block():
+    sources, destinations = [PLAIN, PLAIN[0]], [np.zeros_like(PLAIN), np.zeros_like(PLAIN[0])]
+    kvpack.convert(fused(sources), fused(destinations), [0], null_block=0)
+    assert not destinations[0].any()
+    assert same_bytes(destinations[1], PLAIN[0])
+
+
 def test_latent_cache_changes_block_size():
     source, destination = random_bits((4, 16, 72)), random_bits((2, 64, 72), seed=1)
     expected = destination.copy()

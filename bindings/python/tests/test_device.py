@@ -12,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -89,6 +90,12 @@ def test_every_bit_pattern_of_every_cast(ways, dtypes):
     assert ways == {"direct": 1, "staged": 1}
 
 
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_moves_within_one_cache(seed):
+    case = device_cases.within(seed)
+    assert torch.equal(case.run([on_device]), case.expected()), case
+
+
 def test_layers_may_differ_in_device_and_shape(ways):
     sources = [torch.randn(4, heads, 32, 64) for heads in (2, 1, 2, 2, 1)]
     expected, found = ([torch.zeros_like(layer) for layer in sources] for _ in range(2))
@@ -114,7 +121,7 @@ def test_a_source_on_the_host_is_read_after_what_is_queued():
 def test_a_kernel_that_cannot_run_leaves_the_work_to_the_staged_way(ways, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr("kvpack._device.kernel.move", None)
-    monkeypatch.setattr(direct, "_failed", set())
+    monkeypatch.setattr(direct, "_starts", {})
     case = device_cases.every_pattern(*device_cases.CASTS[0])
     with pytest.warns(UserWarning, match="takes the staged way"):
         assert torch.equal(case.run((on_device, pinned)), case.expected())
@@ -152,6 +159,67 @@ def test_refusals(ways, cause):
         REFUSALS[cause](gpu, cpu)
     assert torch.equal(torch.stack([gpu.cpu(), cpu]), contents)
     assert not ways
+
+
+def device_view(host):
+    """Pinned memory as a tensor on the device, at the same address."""
+    if not IS_REAL:
+        return on_device(host)
+    interface = {"shape": tuple(host.shape), "typestr": "<f4", "data": (host.data_ptr(), False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+def test_a_view_of_pinned_memory_is_not_converted_where_it_lies():
+    host = pinned(torch.randn(SHAPE))
+    before, view = host.clone(), device_view(host)
+    for source, destination in [(host, view), (view, host)]:
+        with pytest.raises(ValueError, match="in place only in CPU memory"):
+            kvpack.convert(fused(source), fused(destination, "vec"), [0])
+    assert torch.equal(host, before)
+
+
+def test_a_window_of_a_long_prompt_costs_only_its_tokens():
+    prompt, window = torch.randn(131_072, 1, 4), on_device(torch.zeros(2, 1, 64, 4))
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        source, blocks = Cache.fused(prompt, order="token-major"), [0] * 2047 + [1]
+        kvpack.convert(source, fused(window), [0], blocks, null_block=0)
+    assert [torch.Size(call.args).numel() for call in empty.call_args_list] == [2 * prompt[-64:].nbytes]
+    assert torch.equal(window.cpu()[1, 0], prompt[-64:, 0])
+
+
+@pytest.mark.parametrize("first", [on_device, pageable])
+def test_no_layer_is_written_if_a_later_one_has_no_memory(first):
+    sources = [torch.ones(4, heads, 32, 64) for heads in (1, 2)]
+    destinations = [first(torch.zeros_like(sources[0])), on_device(torch.zeros_like(sources[1]))]
+
+    def limited(*shape, allocate=torch.empty, **options):
+        if torch.Size(shape).numel() > 2 * sources[0].nbytes:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return allocate(*shape, **options)
+
+    with mock.patch("torch.empty", limited), pytest.raises(MemoryError, match="out of memory"):
+        kvpack.convert(fused(sources), fused(destinations), range(4))
+    assert not any(layer.cpu().any() for layer in destinations)
+
+
+def test_an_interrupted_call_waits_for_its_kernel(monkeypatch):
+    pytest.importorskip("triton")
+    source, host, launch = on_device(torch.ones(SHAPE)), pinned(torch.zeros(SHAPE)), direct._launch
+
+    def interrupted(table, spec, programs):
+        if not programs:
+            return launch(table, spec, programs)
+        if IS_REAL:
+            torch.cuda._sleep(200_000_000)
+            launch(table, spec, programs)
+        else:
+            stand_in.queue(lambda: launch(table, spec, programs))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(direct, "_launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        kvpack.convert(fused(source), fused(host), range(4))
+    assert host.all()
 
 
 def test_pinned_memory_does_not_grow_with_the_layers():
@@ -206,7 +274,7 @@ def test_the_kernel_compiles_to_wide_accesses():
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("compile_kernel.py")]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    assert output.split() == ["wide"] * 6
+    assert output.split() == ["wide"] * 10
 
 
 def test_importing_kvpack_needs_neither_torch_nor_triton():

@@ -1,4 +1,6 @@
-"""fp8 in both directions, against ml_dtypes' casts."""
+"""fp8 and int8 in both directions, against the casts of ml_dtypes and NumPy."""
+
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 from formula import packed, random_bits, same_bytes
 
 import kvpack
-from kvpack import Cache, Dequantize, Quantize
+from kvpack import Cache, Dequantize, Quantize, Rescale
 
 FP8 = [getattr(ml_dtypes, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")]
 WIDE = [ml_dtypes.bfloat16, np.float16, np.float32]
@@ -69,10 +71,81 @@ def test_quantizing_every_bf16(backend, dtype):
     assert same_bytes(cast(source, dtype, Quantize(1, 0.3), backend=backend), expected)
 
 
+def test_rescaling_keeps_what_rounding_saturates():
+    source = np.float32([[[[448, 256]]]]).astype(FP8[0])
+    assert cast(source, FP8[2], "round").ravel().tolist() == [240, 240]
+    assert cast(source, FP8[2], Rescale(0.5, 0.5)).ravel().tolist() == [224, 128]
+    with pytest.raises(TypeError, match=r"Rescale.*can lose values"):
+        cast(source, FP8[2], Quantize(2, 2))
+
+
+@pytest.mark.parametrize("source", FP8)
+def test_rescaling_every_code(backend, source):
+    product = CODES.view(source).astype(np.float32) * np.repeat(np.float32([0.37, 3]), 128)
+    for dtype in FP8:
+        found = cast(CODES.view(source), dtype, Rescale(0.37, 3), backend=backend)
+        assert same_but_for_nan_bits(found, saturated(product, dtype))
+
+
+def test_int8_is_a_number(backend):
+    def converted(source, dtype, how):
+        result = np.zeros(source.shape, dtype)
+        caches = (Cache.fused(it, order="head-major", dtype=it.dtype.name) for it in (source, result))
+        kvpack.convert(*caches, [0], cast=how, backend=backend)
+        return result
+
+    assert converted(np.int8([[[100, -3]]]), np.float32, Dequantize(0.5, 0.5)).ravel().tolist() == [50, -1.5]
+    quarters = np.arange(-640, 640, dtype=np.float32).reshape(1, -1, 128) / 4
+    expected = np.rint(quarters).clip(-128, 127).astype(np.int8)
+    assert same_bytes(converted(quarters * 2, np.int8, Quantize(2, 2)), expected)
+
+
+def test_a_flat_list_as_long_as_the_layers_is_read_by_head_and_warns():
+    source = np.ones((2, 1, 2, 1, 2), FP8[0])
+
+    def scaled(scales):
+        result = np.zeros(source.shape, np.float32)
+        kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales))
+        return result[:, 0, :, 0, 0].tolist()
+
+    with pytest.warns(UserWarning, match=r"\[layers, 1\]"):
+        assert scaled([2, 3]) == [[2, 3], [2, 3]]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert scaled([[2, 3]]) == [[2, 3], [2, 3]]
+        assert scaled([[2], [3]]) == [[2, 2], [3, 3]]
+
+
+@pytest.mark.parametrize("layers", [64, 65, 500])
+def test_the_plans_of_scales_by_layer_are_kept(layers):
+    source, result = np.ones((layers, 1, 1, 1, 2), FP8[0]), np.zeros((layers, 1, 1, 1, 2), np.float32)
+    scales, built = np.arange(1.0, layers + 1)[:, None] / layers, []
+    for _ in range(2):
+        built.append(kvpack._native._plans_built())
+        kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales, layers))
+    assert built[0] + layers == built[1] == kvpack._native._plans_built()
+
+
+def test_a_plan_that_was_built_while_denormals_were_flushed_keeps_them():
+    torch = pytest.importorskip("torch")
+    source = CODES.view(FP8[1])
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush denormals")
+    try:
+        cast(source, np.float32, Dequantize(1e-34, 1e-34))
+    finally:
+        torch.set_flush_denormal(False)
+    expected = source.astype(np.float32) * np.float32(1e-34)
+    assert 0 < expected[0, 0, 0, 1] < np.finfo(np.float32).tiny
+    assert same_but_for_nan_bits(cast(source, np.float32, Dequantize(1e-34, 1e-34)), expected)
+
+
 SCALES = np.float32([[0.02, 0.3, 5], [7, 0.011, 1.3]])
 
 
-@pytest.mark.parametrize("keys", [0.5, SCALES[0], SCALES, SCALES[:, :1], SCALES.tolist()], ids=np.shape)
+@pytest.mark.parametrize(
+    "keys", [0.5, SCALES[0], SCALES[:1], SCALES, SCALES[:, :1], SCALES.tolist()], ids=np.shape
+)
 @pytest.mark.parametrize("values", [np.float64([[2]]), SCALES[1], SCALES[::-1, 1:2]], ids=np.shape)
 def test_scales_follow_the_layers_and_the_sources_heads(keys, values):
     both = np.stack([np.broadcast_to(np.float32(scale), (2, 3)) for scale in (keys, values)], axis=-1)
@@ -103,7 +176,7 @@ def test_a_cast_keeps_a_copy_of_its_scales():
     [
         (np.ones(2), ValueError, r"value_scale has shape \[2\], but the source has 2 layer\(s\) of 3 head"),
         (np.ones((3, 2)), ValueError, r"shape \[3, 2\]"),
-        (np.ones((1, 3)), ValueError, r"shape \[1, 3\]"),
+        (np.ones((1, 2)), ValueError, r"shape \[1, 2\]"),
         (np.ones((2, 3, 1)), ValueError, r"shape \[2, 3, 1\]"),
         ([], ValueError, r"shape \[0\]"),
         ([[1, 2, 3], [1]], ValueError, "ragged"),

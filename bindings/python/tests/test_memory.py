@@ -1,5 +1,6 @@
 """Where memory runs out, a call raises before its first write, and the interpreter lives."""
 
+import pytest
 from test_process import run
 
 CAPPED = """
@@ -45,5 +46,47 @@ class Endless(collections.UserList):
 cache = random_bits((1, 1, 32, 64))
 with capped(8 << 20), pytest.raises(ValueError, match="too many"):
     kvpack.pack(cache, Endless(), layout="vec")
+"""
+    run(CAPPED + script)
+
+
+def test_a_scale_for_each_of_a_million_heads():
+    script = """
+heads = 1 << 20
+source, result = np.ones((1, heads, 1, 2), np.uint8), np.zeros((1, heads, 1, 2), np.float32)
+caches = Cache.fused(source, order="head-major", dtype="fp8-e4m3"), Cache.fused(result, order="head-major")
+cast = kvpack.Dequantize(np.arange(1.0, heads + 1))
+for spare in (1 << 20, 64 << 20, 1 << 30):
+    with capped(spare), pytest.raises(MemoryError, match="cannot allocate"):
+        kvpack.convert(*caches, [0], cast=cast)
+assert not result.any()
+"""
+    run(CAPPED + script)
+
+
+def test_ten_million_layers_are_past_a_stated_limit():
+    script = """
+layers = [random_bits((1, 1, 32, 64))] * 10_000_000
+with capped(64 << 20), pytest.raises(ValueError, match="131072"):
+    kvpack.pack(layers, [0], layout="vec")
+"""
+    run(CAPPED + script)
+
+
+def test_millions_of_slots_to_a_device():
+    pytest.importorskip("torch")
+    script = """
+import stand_in_device, torch
+from kvpack._device import direct
+
+torch.set_num_threads(1)
+slots, source, cache = torch.arange(1 << 22).flip(0), torch.ones(1 << 22, 1, 2), torch.zeros(1 << 16, 1, 64, 2)
+caches = Cache.fused(source, order="token-major"), Cache.fused(stand_in_device.to_device(cache), order="head-major")
+direct.can_run = lambda device: True
+for backend in (None, "portable"):
+    with stand_in_device.installed(), capped(100 << 20), pytest.raises(MemoryError):
+        stand_in_device.pin(source)
+        kvpack.convert(*caches, slots=slots, backend=backend)
+    assert not cache.any()
 """
     run(CAPPED + script)

@@ -27,7 +27,9 @@ def _provides_vllm(distribution: metadata.Distribution) -> bool:
 
 
 def _version(distribution: metadata.Distribution) -> str | None:
-    return email.message_from_string(_read(distribution, "METADATA") or _read(distribution, "PKG-INFO"))["Version"]
+    return email.message_from_string(_read(distribution, "METADATA") or _read(distribution, "PKG-INFO"))[
+        "Version"
+    ]
 
 
 def _vllm() -> tuple[str | None, bool, str]:

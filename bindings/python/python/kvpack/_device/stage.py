@@ -86,7 +86,9 @@ def arrivals(stage: Stage, pieces: list[Piece], origins: Any) -> Iterator[Cache]
         pending: deque[tuple[Any, Cache]] = deque()
         for turn, (gathers, cache) in enumerate(turns, start=1):
             for view, index, target in gathers:
-                target.copy_(view[index] if zeros is None else view[index].masked_fill_(zeros, 0), non_blocking=True)
+                target.copy_(
+                    view[index] if zeros is None else view[index].masked_fill_(zeros, 0), non_blocking=True
+                )
             pending.append((queued(stage.side.device), cache))
             while len(pending) == stage.depth or (pending and turn == len(pieces)):
                 arrived, cache = pending.popleft()

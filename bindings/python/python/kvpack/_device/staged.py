@@ -94,7 +94,9 @@ def _conversion(
 
     def options(piece: Piece) -> dict[str, Any]:
         heads = range(source.first_head + piece.heads.start, source.first_head + piece.heads.stop)
-        scales = piece.scales[heads.start : heads.stop] if source.device and piece.scales[1:] else piece.scales
+        scales = (
+            piece.scales[heads.start : heads.stop] if source.device and piece.scales[1:] else piece.scales
+        )
         return request | {
             "heads": None if source.device else heads,
             "destination_head": 0 if destination.device else destination.first_head + piece.heads.start,
@@ -116,4 +118,8 @@ def _whole_blocks(slots: Any, size: int) -> Any:
     if len(slots) % size:
         return None
     ids = slots[::size] // size
-    return ids if torch.equal(slots.view(-1, size), ids[:, None] * size + torch.arange(size, device="cpu")) else None
+    return (
+        ids
+        if torch.equal(slots.view(-1, size), ids[:, None] * size + torch.arange(size, device="cpu"))
+        else None
+    )
