@@ -48,7 +48,9 @@ impl Caster {
         let table = |scale| Table::new(from, to, |code| numbers::cast(code.into(), from, to, scale));
         Ok(Some(match from.size() {
             _ if !change.casts() => return Ok(None),
-            1 => Self::LookedUp(kernels.look_up[to.size().ilog2() as usize], operands(change, table)?),
+            1 if from != DType::I8 || to.size() == 1 => {
+                Self::LookedUp(kernels.look_up[to.size().ilog2() as usize], operands(change, table)?)
+            }
             _ => {
                 Self::Computed((kernels.cast)(from, to), operands(change, |scale| Quantizer::new(to, scale))?)
             }

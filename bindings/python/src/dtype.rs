@@ -15,12 +15,12 @@ pub fn float_element(name: &str) -> Option<DLDataType> {
     Some(DLDataType { code, bits: dtype.size() as u8 * 8, lanes: 1 })
 }
 
-/// The DLPack type of what torch calls `name`, if a cache can hold it.
+/// The DLPack type of what torch calls `name`, if a cache or a list of ids can hold it.
 pub fn element(name: &str) -> Result<DLDataType> {
     let name = name.strip_prefix("torch.").unwrap_or(name);
     let (code, signed) = name.strip_prefix('u').map_or((Code::INT, name), |signed| (Code::UINT, signed));
-    let integer = INTEGERS.iter().find(|&&(_, known)| known == signed);
-    let integer = integer.map(|(dtype, _)| DLDataType { code, bits: dtype.size() as u8 * 8, lanes: 1 });
+    let bits = signed.strip_prefix("int").and_then(|bits| bits.parse().ok());
+    let integer = bits.map(|bits| DLDataType { code, bits, lanes: 1 });
     float_element(name).or(integer).ok_or_else(|| unsupported(name))
 }
 

@@ -116,12 +116,12 @@ def test_rocm_pages_both_ways(layout, dtype):
 
 
 BAD_PAGES = {
-    r"keys as \[blocks, heads, dim / x, block_size, x\], with x = 8": lambda k, v: (
+    r"keys as \[blocks, heads, dim / 8, block_size, 8\]": lambda k, v: (
         k.reshape(3, 2, 16, 32, 4),
         v,
     ),
     r"keys as .* not as \[3, 2, 32, 64\]": lambda k, v: (k.reshape(3, 2, 32, 64), v),
-    r"values as \[blocks, heads, block_size / x, dim, x\]": lambda k, v: (k, v.reshape(3, 2, 64, 32)),
+    r"values as \[blocks, heads, block_size / 8, dim, 8\]": lambda k, v: (k, v.reshape(3, 2, 64, 32)),
     "in the keys but": lambda k, v: (k, v[:, :, :2]),
     "dense tiles": lambda k, v: (k.swapaxes(2, 3), v),
     "block_size is 0": lambda k, v: (k[:, :, :, :0], v[:, :, :0]),

@@ -75,7 +75,7 @@ def test_rescaling_keeps_what_rounding_saturates():
     source = np.float32([[[[448, 256]]]]).astype(FP8[0])
     assert cast(source, FP8[2], "round").ravel().tolist() == [240, 240]
     assert cast(source, FP8[2], Rescale(0.5, 0.5)).ravel().tolist() == [224, 128]
-    with pytest.raises(TypeError, match=r"Rescale.*can lose values"):
+    with pytest.raises(TypeError, match=r"can lose values.*kvpack.Rescale"):
         cast(source, FP8[2], Quantize(2, 2))
 
 

@@ -37,8 +37,9 @@ def test_a_scale_in_any_tensor(make):
 
 def test_scales_in_a_dtensor():
     from torch.distributed.tensor import DTensor, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         mesh = init_device_mesh("cpu", (1,))
         cast = kvpack.Quantize(*(DTensor.from_local(torch.tensor(it), mesh) for it in (0.5, [2.0, 4.0])))

@@ -80,13 +80,14 @@ import stand_in_device, torch
 from kvpack._device import direct
 
 torch.set_num_threads(1)
-slots, source, cache = torch.arange(1 << 22).flip(0), torch.ones(1 << 22, 1, 2), torch.zeros(1 << 16, 1, 64, 2)
-caches = Cache.fused(source, order="token-major"), Cache.fused(stand_in_device.to_device(cache), order="head-major")
+slots, source = torch.arange(1 << 22).flip(0), torch.ones(1 << 22, 1, 2)
+cache = stand_in_device.to_device(torch.zeros(1 << 16, 1, 64, 2))
+caches = Cache.fused(source, order="token-major"), Cache.fused(cache, order="head-major")
 direct.can_run = lambda device: True
 for backend in (None, "portable"):
     with stand_in_device.installed(), capped(100 << 20), pytest.raises(MemoryError):
         stand_in_device.pin(source)
         kvpack.convert(*caches, slots=slots, backend=backend)
-    assert not cache.any()
+    assert not cache.cpu().any()
 """
     run(CAPPED + script)

@@ -143,7 +143,7 @@ def halves(keys, values):
     ("arguments", "exception", "cause"),
     [
         ({"blocks": None}, TypeError, "give blocks or slots"),
-        ({"slots": [0]}, TypeError, "not both"),
+        ({"slots": [0], "destination_blocks": [0]}, TypeError, "not both"),
         ({"blocks": None, "slots": [0, 128]}, IndexError, "slot 128 of token 1"),
         ({"blocks": None, "slots": [0], "num_tokens": 1}, ValueError, "no token count"),
         ({"destination_blocks": [2, 2]}, ValueError, "block 2 is listed twice"),

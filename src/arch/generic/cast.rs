@@ -58,7 +58,7 @@ unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
                 }
                 let mut values = [L::splat(0); BATCH];
                 for value in &mut values {
-                    *value = From::widen(from);
+                    *value = From::widen(from, quantizer);
                     from = from.add(L::LANES * From::SIZE);
                 }
                 To::narrow(values, quantizer, to);
@@ -95,7 +95,7 @@ unsafe fn cast_unbatched<L: Lanes, From: Widen, To: Narrow>(
         let mut narrowed = MaybeUninit::<[L; BATCH]>::uninit();
         // SAFETY: the caller vouches for the CPU and for the vectors. No type is wider than a lane.
         unsafe {
-            let value: L = From::widen(from.add(at * From::SIZE));
+            let value: L = From::widen(from.add(at * From::SIZE), quantizer);
             To::narrow([value; BATCH], quantizer, narrowed.as_mut_ptr().cast());
             to.add(at * To::SIZE).copy_from_nonoverlapping(narrowed.as_ptr().cast(), L::LANES * To::SIZE);
         }
@@ -138,6 +138,9 @@ macro_rules! cast_table {
                 (DType::F16, DType::I8) => $kernel::<F16, I8>,
                 (DType::Bf16, DType::I8) => $kernel::<Bf16, I8>,
                 (DType::F32, DType::I8) => $kernel::<F32, I8>,
+                (DType::I8, DType::F16) => $kernel::<I8, F16>,
+                (DType::I8, DType::Bf16) => $kernel::<I8, Bf16>,
+                (DType::I8, DType::F32) => $kernel::<I8, F32>,
                 _ => unreachable!("no plan casts {from} to {to}"),
             }
         }

@@ -6,7 +6,7 @@ use crate::format::DType;
 /// The vectors that are narrowed together. Their fp8 codes fill one.
 pub const BATCH: usize = 4;
 
-/// What narrowing to 8 bits needs, and other types ignore. With it, one kernel serves both fp8 types of a mantissa.
+/// What the 8-bit types need, and the others ignore. With it, one kernel serves both fp8 types of a mantissa.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quantizer {
     factor: f32,
@@ -17,10 +17,11 @@ pub struct Quantizer {
 
 impl Quantizer {
     pub fn new(to: DType, scale: f32) -> Self {
-        let Some(fp8) = to.fp8() else { return Self { factor: scale.recip(), ..Self::default() } };
+        let factor = if to.size() == 1 { scale.recip() } else { scale };
+        let Some(fp8) = to.fp8() else { return Self { factor, ..Self::default() } };
         // An fnuz code stands for half as much as it does in the other type.
         let (doubling, signable) = if fp8.has_negative_zero() { (1.0, 0x80) } else { (2.0, 0x7f) };
-        Self { factor: doubling * scale.recip(), largest_code: fp8.largest_code, signable }
+        Self { factor: doubling * factor, largest_code: fp8.largest_code, signable }
     }
 }
 
@@ -31,7 +32,7 @@ pub trait Widen {
     /// # Safety
     ///
     /// The CPU must have `L`, and an aligned element for each lane must be readable at `from`.
-    unsafe fn widen<L: Lanes>(from: *const u8) -> L;
+    unsafe fn widen<L: Lanes>(from: *const u8, quantizer: Quantizer) -> L;
 }
 
 /// An element type that can be written from f32.
@@ -57,7 +58,7 @@ macro_rules! wide_type {
             const SIZE: usize = $size;
 
             #[inline(always)]
-            unsafe fn widen<L: Lanes>(from: *const u8) -> L {
+            unsafe fn widen<L: Lanes>(from: *const u8, _: Quantizer) -> L {
                 // SAFETY: the caller vouches for the CPU, and for the elements that this loads.
                 unsafe { L::$load(from) }
             }
@@ -147,6 +148,16 @@ impl<const MANTISSA: u32> Narrow for Fp8<MANTISSA> {
             let signable = codes.add(L::splat(u32::from_ne_bytes([signable; 4]))).and(L::splat(0x8080_8080));
             codes.or(L::to_bytes(values).and(signable)).store_bytes(to);
         }
+    }
+}
+
+impl Widen for I8 {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn widen<L: Lanes>(from: *const u8, quantizer: Quantizer) -> L {
+        // SAFETY: the caller vouches for the CPU, and for the elements that this loads.
+        unsafe { L::load_i8(from).mul_f32(L::splat(quantizer.factor.to_bits())) }
     }
 }
 

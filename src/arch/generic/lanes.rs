@@ -17,6 +17,8 @@ pub trait Lanes: Copy {
     unsafe fn store_u32(self, to: *mut u8);
     unsafe fn load_f16(from: *const u8) -> Self;
     unsafe fn store_f16(self, to: *mut u8);
+    /// As f32.
+    unsafe fn load_i8(from: *const u8) -> Self;
     /// Into the high half of each lane.
     unsafe fn load_high_u16(from: *const u8) -> Self;
     /// The high half of each lane of both vectors.
@@ -65,6 +67,7 @@ impl Lanes for u32 {
         fn store_u32(self, to: *mut u8) { to.cast::<u32>().write(self) }
         fn load_f16(from: *const u8) -> Self { from.cast::<f16>().read().to_f32_const().to_bits() }
         fn store_f16(self, to: *mut u8) { to.cast::<f16>().write(f16::from_f32_const(f32::from_bits(self))) }
+        fn load_i8(from: *const u8) -> Self { f32::from(from.cast::<i8>().read()).to_bits() }
         fn load_high_u16(from: *const u8) -> Self { u32::from(from.cast::<u16>().read()) << 16 }
         fn store_high_u16(vectors: [Self; 2], to: *mut u8) {
             to.cast::<[u16; 2]>().write(vectors.map(|lane| (lane >> 16) as u16))

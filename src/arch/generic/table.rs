@@ -16,33 +16,20 @@ pub struct Table {
     /// For each byte of the result, the entries of the codes without a sign. Each is XORed with that of the slice
     /// before, so an entry is the XOR of its place in all the slices up to its own.
     planes: [[u8; MAGNITUDES]; 4],
-    signs: Signs,
+    /// Whether the negative codes have the second plane to themselves, as they do from or to int8. Otherwise one gives
+    /// what it does without its sign bit, with the sign set, and only the sign bit alone is free to give anything.
+    has_signs_apart: bool,
     /// The sign bit, if the result has a negative zero.
     sign_of_zero: u8,
 }
 
-/// What a negative code gives. That which is the sign bit alone is free to give anything.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Signs {
-    /// What it does without its sign bit, with the sign set if that result has one.
-    Kept,
-    /// The same for its two's complement.
-    Negated,
-    /// Any byte. The second plane has those.
-    Apart,
-}
-
 impl Table {
-    /// Between floats, and from int8 to a wider float, `result` must treat both signs alike.
+    /// Between floats, `result` must treat both signs alike. If either type is int8, both must have 8 bits.
     pub fn new(from: DType, to: DType, result: impl Fn(u8) -> u32) -> Self {
-        let signs = match (from, to) {
-            (DType::I8, _) if to.size() > 1 => Signs::Negated,
-            (DType::I8, _) | (_, DType::I8) => Signs::Apart,
-            _ => Signs::Kept,
-        };
+        let has_signs_apart = from == DType::I8 || to == DType::I8;
         let entries: [u32; 256] = std::array::from_fn(|code| result(code as u8));
-        let entry = |plane: usize, code: usize| match (signs, plane) {
-            (Signs::Apart, 1) => entries[MAGNITUDES + code] as u8,
+        let entry = |plane: usize, code: usize| match plane {
+            1 if has_signs_apart => entries[MAGNITUDES + code] as u8,
             _ => entries[code].to_le_bytes()[plane],
         };
         let step = |plane, code: usize| {
@@ -50,7 +37,7 @@ impl Table {
         };
         let planes = std::array::from_fn(|plane| std::array::from_fn(|code| step(plane, code)));
         let sign_of_zero = if to.fp8().is_none_or(Fp8::has_negative_zero) { Fp8::SIGN } else { 0 };
-        Self { entries, planes, signs, sign_of_zero }
+        Self { entries, planes, has_signs_apart, sign_of_zero }
     }
 }
 
@@ -85,10 +72,10 @@ pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, t
     align_frame();
     // SAFETY: the caller vouches for the CPU and the rows. Each loop is compiled for the one kind of table that it gets.
     unsafe {
-        match table.signs {
-            Signs::Kept => look_up_rows::<V, SIZE>(rows, table, Signs::Kept, traffic),
-            _ if SIZE == 1 => look_up_rows::<V, SIZE>(rows, table, Signs::Apart, traffic),
-            _ => look_up_rows::<V, SIZE>(rows, table, Signs::Negated, traffic),
+        if SIZE == 1 && table.has_signs_apart {
+            look_up_rows::<V, SIZE, true>(rows, table, traffic)
+        } else {
+            look_up_rows::<V, SIZE, false>(rows, table, traffic)
         }
     }
 }
@@ -97,10 +84,9 @@ pub unsafe fn look_up<V: Bytes, const SIZE: usize>(rows: &Rows, table: &Table, t
 ///
 /// As for [`look_up`].
 #[inline(always)]
-unsafe fn look_up_rows<V: Bytes, const SIZE: usize>(
+unsafe fn look_up_rows<V: Bytes, const SIZE: usize, const APART: bool>(
     rows: &Rows,
     table: &Table,
-    signs: Signs,
     mut traffic: &mut Traffic,
 ) {
     let Rows { from, to, count, bytes } = *rows;
@@ -113,10 +99,10 @@ unsafe fn look_up_rows<V: Bytes, const SIZE: usize>(
             // The last vector steps back to end with the row, so in place it is read before the others are written.
             let (last_codes, mut at) = (V::load(from.at(row, last)), 0);
             while at < last {
-                translate::<V, SIZE>(V::load(from.at(row, at)), table, signs, to.at(row, at * SIZE));
+                translate::<V, SIZE, APART>(V::load(from.at(row, at)), table, to.at(row, at * SIZE));
                 at += V::BYTES;
             }
-            translate::<V, SIZE>(last_codes, table, signs, to.at(row, last * SIZE));
+            translate::<V, SIZE, APART>(last_codes, table, to.at(row, last * SIZE));
             traffic.beat(bytes.div_ceil(BEAT_ELEMENTS));
         }
     }
@@ -126,26 +112,20 @@ unsafe fn look_up_rows<V: Bytes, const SIZE: usize>(
 ///
 /// The CPU must have `V`, and `SIZE` vectors must be writable at `to`.
 #[inline(always)]
-unsafe fn translate<V: Bytes, const SIZE: usize>(codes: V, table: &Table, signs: Signs, to: *mut u8) {
+unsafe fn translate<V: Bytes, const SIZE: usize, const APART: bool>(codes: V, table: &Table, to: *mut u8) {
     // SAFETY: the caller vouches for the CPU, and for the vectors that are stored.
     unsafe {
         let codes = if SIZE == 1 { codes } else { codes.permute(&const { dealt(V::BYTES / SLICE, SIZE) }) };
         let (zero, sign_bit) = (V::repeat(0), V::repeat(Fp8::SIGN));
-        let (mut planes, code_signs) = ([zero; 4], codes.bit_and(sign_bit));
-        let mut indices = match signs {
-            Signs::Negated => code_signs.if_equal(zero, codes, zero.subtract(codes)),
-            _ => codes.bit_and(V::repeat(!Fp8::SIGN)),
-        };
+        let (mut planes, mut indices) = ([zero; 4], codes.bit_and(V::repeat(!Fp8::SIGN)));
         for slice in 0..MAGNITUDES / SLICE {
-            for (plane, entries) in
-                planes[..if signs == Signs::Apart { 2 } else { SIZE }].iter_mut().zip(&table.planes)
-            {
+            for (plane, entries) in planes[..if APART { 2 } else { SIZE }].iter_mut().zip(&table.planes) {
                 *plane = plane.bit_xor(V::repeat_lane(&entries.as_chunks().0[slice]).pick(indices));
             }
             indices = indices.subtract(V::repeat(SLICE as u8));
         }
-        if signs == Signs::Apart {
-            return code_signs.if_equal(zero, planes[0], planes[1]).store(to);
+        if APART {
+            return codes.bit_and(sign_bit).if_equal(zero, planes[0], planes[1]).store(to);
         }
         let top = planes[SIZE - 1];
         let kept =

@@ -76,6 +76,7 @@ impl Lanes for __m256i {
         fn store_bytes(self, to: *mut u8) {
             _mm256_permutevar8x32_epi32(self, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)).store(to)
         }
+        fn load_i8(from: *const u8) -> Self { bits(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)))) }
         fn load_f16(from: *const u8) -> Self { bits(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
         fn store_f16(self, to: *mut u8) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats(self)))

@@ -74,6 +74,7 @@ impl Lanes for __m512i {
             let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
             _mm512_permutexvar_epi32(order, self).store(to)
         }}
+        fn load_i8(from: *const u8) -> Self { bits(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))) }
         fn load_f16(from: *const u8) -> Self { bits(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
         fn store_f16(self, to: *mut u8) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats(self)))
