@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     fs::write(out.join("networks.h"), generator::amx_header())?;
     amx::build();
+    println!("cargo::rerun-if-changed=docs/img");
     for page in PAGES {
         println!("cargo::rerun-if-changed=docs/{page}.md");
         fs::write(

@@ -184,7 +184,8 @@ pub enum Error {
 
     /// The lists do not cover the same tokens. `unit` is `"blocks"` or `"slots"`.
     #[error(
-        "{sources} source {unit} fill {expected} destination blocks, but {destinations} are listed (give a token count if the last block is partial)"
+        "{sources} source {unit} fill {expected} destination blocks, but {destinations} are listed{}",
+        if *unit == "blocks" { " (give a token count if the last block is partial)" } else { "" }
     )]
     #[non_exhaustive]
     BlockCountMismatch { sources: usize, unit: &'static str, destinations: usize, expected: usize },

@@ -137,7 +137,8 @@ fn advice(from: DType, to: DType) -> &'static str {
              destination's largest, which only a small enough scale avoids"
         }
         (1, _) => {
-            "ask for a dequantising cast, which rounds each product, or without scales a rounding cast, which is exact"
+            "ask for a dequantising cast, which rounds each product and makes too large a one infinite, or without scales \
+             a rounding cast, which is exact"
         }
         (_, 1) => "ask for a quantising cast and its scales, which loses precision and saturates",
         (_, 4) => "ask for a rounding cast, which is exact",

@@ -130,9 +130,9 @@ impl<'a> Request<'a> {
         let from =
             List::new(self.source.unwrap_or(self.destination), "source", &source, stated, source_null)?;
         let to = List::new(self.destination, "destination", &destination, stated, null)?;
-        self.check_lists(&from, &to)?;
+        self.check_lists(&from, &to, source.blocks.min(destination.blocks) > 1)?;
         let moves = Moves::new(from, to, stated.unwrap_or(from.capacity), Overlap::Apart)?;
-        Ok(if in_place.is_some() { moves.within_one_cache() } else { moves })
+        if in_place.is_some() { moves.within_one_cache() } else { Ok(moves) }
     }
 
     /// Whether it names the same blocks on both sides.
@@ -180,12 +180,12 @@ impl<'a> Request<'a> {
     }
 
     /// Refuses lists that are each in order, but may well not mean together what their caller does.
-    fn check_lists(&self, from: &List, to: &List) -> Result<()> {
+    fn check_lists(&self, from: &List, to: &List, are_paged: bool) -> Result<()> {
         let Some(destinations) = to.blocks() else { return Ok(()) };
         let shared_null = self.null_blocks[0].filter(|_| self.null_blocks[0] == self.null_blocks[1]);
         // A staging buffer that holds a whole sequence in its block 0 looks like this.
         if let (Some(sources), Some(block)) =
-            (from.blocks(), shared_null.filter(|_| from.block_size != to.block_size))
+            (from.blocks(), shared_null.filter(|_| are_paged && from.block_size != to.block_size))
         {
             for (side, null, one, other) in [
                 ("source", from.null, sources, destinations),

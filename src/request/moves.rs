@@ -5,14 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::list::List;
-use super::repeats::Remainders;
 use super::tokens::{Listing, Tokens};
-use super::written;
+use super::{repeats, written};
 use crate::error::reserve;
 use crate::{Error, Result};
-
-/// A long run of slots is followed this far at a time, so that no gap in its source has it followed again.
-const LONGEST_MOVE: usize = 1024;
 
 /// A request that has been checked against a plan, from [`Plan::resolve`](crate::Plan::resolve). It needs no buffers.
 ///
@@ -48,6 +44,8 @@ pub(crate) enum Overlap {
 }
 
 /// Neighbouring slots of one block, and what they are filled with.
+///
+/// In place between block sizes, the blocks are those of the larger size, as the request's ids are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Move {
@@ -77,16 +75,14 @@ impl<'a> Moves<'a> {
     }
 
     /// The same moves within one cache, whose blocks have the same bytes on both sides.
-    pub(super) fn within_one_cache(self) -> Self {
-        let (mut written, mut slots) = (Remainders::default(), 0);
-        for fill in self.fills(LONGEST_MOVE) {
-            written.insert(fill.block);
-            slots += fill.tokens.len();
+    pub(super) fn within_one_cache(self) -> Result<Self> {
+        let written = self.fills(usize::MAX).map(|fill| fill.block);
+        let read = self.fills(usize::MAX).flat_map(|fill| self.sources(fill.first, fill.live));
+        if repeats::are_disjoint(written, read.map(|(block, _)| block))? {
+            return Ok(self);
         }
-        let mut read = self.fills(LONGEST_MOVE).flat_map(|fill| self.sources(fill.first, fill.live));
-        let is_apart = read.all(|(block, _)| !written.may_hold(block));
-        drop(read);
-        Self { overlap: if is_apart { Overlap::Apart } else { Overlap::Others { slots } }, ..self }
+        let slots = self.fills(usize::MAX).map(|fill| fill.tokens.len()).sum();
+        Ok(Self { overlap: Overlap::Others { slots }, ..self })
     }
 
     /// Every slot that is written, once, in the request's order.
@@ -96,7 +92,7 @@ impl<'a> Moves<'a> {
     /// The list cannot be allocated.
     pub fn to_vec(&self) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
-        for Fill { block, tokens, first, live } in self.fills(LONGEST_MOVE) {
+        for Fill { block, tokens, first, live } in self.fills(usize::MAX) {
             let sources = self.sources(first, live);
             let sources = sources
                 .map(|(block, tokens)| (Some(block * self.from.block_size + tokens.start), tokens.len()));
@@ -154,18 +150,23 @@ impl<'a> Moves<'a> {
         // A block is written whole, unless slots say to skip some of it.
         let zeroes_gaps =
             matches!((self.from.tokens.0, self.to.tokens.0), (Listing::Blocks(_), Listing::Blocks(_)));
+        // What is left of a run of the destination's slots, after a gap in its source.
+        let (mut block, mut rest) = (0, 0..0);
         std::iter::from_fn(move || {
             while next < end {
                 let first = next;
-                if !self.to.stretch(first..first + 1).0 {
-                    next += 1;
-                    continue;
+                if rest.is_empty() {
+                    if !self.to.stretch(first..first + 1).0 {
+                        next += 1;
+                        continue;
+                    }
+                    (block, rest) = self.to.tokens.run(first, end - first, self.to.block_size, chunk);
                 }
-                let (block, tokens) = self.to.tokens.run(first, end - first, self.to.block_size, chunk);
+                let tokens = rest.clone();
                 let wanted = self.live.saturating_sub(first).min(tokens.len());
                 let (has_source, alike) = self.from.stretch(first..first + wanted);
                 let len = if has_source && alike == wanted { tokens.len() } else { alike };
-                next += len;
+                (next, rest.start) = (next + len, rest.start + len);
                 if has_source || zeroes_gaps {
                     let live = if has_source { alike } else { 0 };
                     return Some(Fill { block, tokens: tokens.start..tokens.start + len, first, live });

@@ -1,6 +1,6 @@
-//! Finding repeated block ids, in time that grows only with the list.
+//! Finding block ids that repeat, or that two lists share, in time that grows only with the list.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::ids::Ids;
 use crate::{Error, Result};
@@ -10,7 +10,7 @@ const SHORT_LIST: usize = 24;
 const BITS: usize = 1 << 15;
 
 /// A set of blocks that needs no heap. It keeps their remainders by [`BITS`], which tells apart those of most caches.
-pub(super) struct Remainders([u64; BITS / 64]);
+struct Remainders([u64; BITS / 64]);
 
 impl Default for Remainders {
     fn default() -> Self {
@@ -20,15 +20,33 @@ impl Default for Remainders {
 
 impl Remainders {
     /// Gives whether it is certainly new.
-    pub fn insert(&mut self, block: usize) -> bool {
+    fn insert(&mut self, block: usize) -> bool {
         let is_new = !self.may_hold(block);
         self.0[block % BITS / 64] |= 1 << (block % 64);
         is_new
     }
 
-    pub fn may_hold(&self, block: usize) -> bool {
+    fn may_hold(&self, block: usize) -> bool {
         self.0[block % BITS / 64] >> (block % 64) & 1 == 1
     }
+}
+
+/// Whether no block is in both. Only blocks past the first [`BITS`] take heap memory.
+pub(super) fn are_disjoint(
+    some: impl Iterator<Item = usize>,
+    mut others: impl Iterator<Item = usize>,
+) -> Result<bool> {
+    let (mut low, mut high) = (Remainders::default(), HashSet::new());
+    for block in some {
+        if block < BITS {
+            low.insert(block);
+        } else {
+            let bytes = (high.len() + 1) * size_of::<usize>();
+            high.try_reserve(1).map_err(|_| Error::OutOfMemory { bytes, purpose: "comparing block ids" })?;
+            high.insert(block);
+        }
+    }
+    Ok(!others.any(|block| if block < BITS { low.may_hold(block) } else { high.contains(&block) }))
 }
 
 /// For each position in `ids`, where its id is first listed, or `usize::MAX` for one that is skipped. `None` if
@@ -65,6 +83,13 @@ fn are_plainly_distinct(ids: Ids) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn blocks_with_the_same_remainder_are_disjoint() {
+        let disjoint = |others: [usize; 2]| are_disjoint([1, BITS + 2].into_iter(), others.into_iter());
+        assert_eq!(disjoint([2, BITS + 1]), Ok(true));
+        assert_eq!([[0, 1], [0, BITS + 2]].map(disjoint), [Ok(false), Ok(false)]);
+    }
 
     #[test]
     fn agrees_with_searching_the_list() {

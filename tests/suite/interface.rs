@@ -152,6 +152,7 @@ fn an_unpaged_cache_has_no_null_block() {
     assert_eq!(unpaged, [1, 2]);
     let request = Request::mapped(&[0], &[0, 3]).with_null_block(0);
     assert_eq!(moved(bytes(1, 4), &[1, 2, 3, 4], request), [9, 9, 9, 9, 9, 9, 3, 4]);
+    assert_eq!(moved(bytes(1, 1), &[1], Request::mapped(&[0], &[3]).with_null_block(3)), [9; 8]);
 }
 
 fn ids_of_every_type_mean_the_same() {

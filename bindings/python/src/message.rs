@@ -17,9 +17,11 @@ pub fn of(error: &Error) -> String {
             return format!("pack and unpack take a packed layout, such as \"vec\", not layout=\"{layout}\"");
         }
         Error::BlockCountMismatch { sources, unit, destinations, expected, .. } => {
+            let advice =
+                if unit == "blocks" { " (give num_tokens if the last block is partial)" } else { "" };
             return format!(
                 "{sources} source {unit} fill {expected} destination blocks, but {destinations} are listed in \
-                 destination_blocks (give num_tokens if the last block is partial)"
+                 destination_blocks{advice}"
             );
         }
         Error::ShapeMismatch { from, to, .. } if error.kind() == ErrorKind::HeadCount => {

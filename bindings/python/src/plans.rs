@@ -14,7 +14,7 @@ use crate::kept::Kept;
 use crate::message;
 
 /// In units of about 3 KiB, of which a plan takes one, and one more for each of its casts.
-const BUDGET: usize = 8192;
+const BUDGET: usize = 16_384;
 
 type Entry = (Recipe, [Format; 2], Arc<Plan>);
 

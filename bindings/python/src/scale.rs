@@ -82,13 +82,13 @@ fn listed<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>
     let py = object.py();
     let is_refused = |result: &PyResult<_>| result.as_ref().is_err_and(|error| is_refusal(py, error));
     let Some(to_list) = object.getattr_opt(intern!(py, "tolist"))? else { return Ok(None) };
-    let mut listed = to_list.call0();
+    let listed = to_list.call0();
     // torch refuses that for a subclass such as DTensor, and for a sparse tensor.
-    if is_refused(&listed) {
-        listed = py.get_type::<PyFloat>().call1((object,));
-    }
-    if is_refused(&listed) {
-        listed = py.get_type::<PyList>().call1((object,));
+    for class in [py.get_type::<PyFloat>(), py.get_type::<PyList>()].iter().filter(|_| is_refused(&listed)) {
+        let converted = class.call1((object,));
+        if !is_refused(&converted) {
+            return converted.map(Some);
+        }
     }
     listed.map(Some)
 }

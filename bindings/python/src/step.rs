@@ -4,7 +4,7 @@ use kvpack::Format;
 use pyo3::prelude::*;
 
 use crate::cache::Layer;
-use crate::plans::Recipe;
+use crate::plans::{Options, Recipe};
 
 /// One layer's work. The destination was opened for writing; in place, it has the source's memory.
 pub struct Step<'a> {
@@ -22,6 +22,12 @@ impl Step<'_> {
 
     pub fn is_in_place(&self) -> bool {
         self.source.starts() == self.destination.starts()
+    }
+
+    /// Whether every token keeps its bytes, and their order.
+    pub fn only_moves(&self) -> bool {
+        self.source.format == self.format
+            && matches!(self.recipe, Recipe::Convert(Options { casts: None, rotary: None, .. }))
     }
 
     pub fn devices(&self) -> [Option<&str>; 2] {

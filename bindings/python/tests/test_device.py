@@ -187,6 +187,23 @@ def test_a_window_of_a_long_prompt_costs_only_its_tokens():
     assert torch.equal(window.cpu()[1, 0], prompt[-64:, 0])
 
 
+def test_the_zeros_of_a_long_host_buffer_are_not_staged():
+    cache, prompt = torch.randn(2, 1, 64, 4), torch.ones(131_072, 1, 4)
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        kvpack.convert(fused(on_device(cache)), Cache.fused(prompt, order="token-major"), [1], [0])
+    assert [torch.Size(call.args).numel() for call in empty.call_args_list] == [4 * cache[1].nbytes]
+    assert torch.equal(prompt[:64, 0], cache[1, 0])
+    assert not prompt[64:].any()
+
+
+@pytest.mark.parametrize("ids", [[], [0, 0], [1]], ids=str)
+def test_a_step_without_a_fork_changes_nothing(ids):
+    contents = torch.randn(SHAPE)
+    cache = on_device(contents.clone())
+    kvpack.convert(fused(cache, "vec"), fused(cache, "vec"), ids, ids, null_block=0)
+    assert torch.equal(cache.cpu(), contents)
+
+
 @pytest.mark.parametrize("first", [on_device, pageable])
 def test_no_layer_is_written_if_a_later_one_has_no_memory(first):
     sources = [torch.ones(4, heads, 32, 64) for heads in (1, 2)]

@@ -12,8 +12,10 @@ def capped(spare):
     limits = resource.getrlimit(resource.RLIMIT_AS)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + spare, limits[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_AS, limits)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 """
 
 
@@ -89,5 +91,26 @@ for backend in (None, "portable"):
         stand_in_device.pin(source)
         kvpack.convert(*caches, slots=slots, backend=backend)
     assert not cache.cpu().any()
+"""
+    run(CAPPED + script)
+
+
+def test_the_plans_of_staged_layers_are_provided_for():
+    """Each layer's scales need tables of their own, which the staged way builds only as it runs."""
+    pytest.importorskip("torch")
+    script = """
+import stand_in_device, torch
+
+torch.set_num_threads(1)
+codes = torch.ones(80, 2, 64, 4, 8).to(torch.float8_e4m3fn)
+source = Cache.fused(list(stand_in_device.to_device(codes)), order="head-major")
+result, outcomes = torch.zeros(codes.shape), set()
+for spare in [200, *range(4, 56, 4)]:
+    cast = kvpack.Dequantize(torch.rand(80, 64) + 1)
+    with stand_in_device.installed(), contextlib.suppress(MemoryError), capped(spare << 20):
+        kvpack.convert(source, Cache.fused(list(result), order="head-major"), [0, 1], cast=cast)
+    outcomes.add(int(result.flatten(1).any(1).sum()))
+    result.zero_()
+assert outcomes == {0, 80}, outcomes
 """
     run(CAPPED + script)

@@ -55,7 +55,7 @@ pub fn check<'a>(
 fn check_in_place(step: &Step, moves: Option<&Moves>) -> Result<()> {
     let devices @ [source, destination] = step.devices();
     if let Some(device) = source.or(destination).filter(|_| step.is_in_place())
-        && (devices != [Some(device); 2] || moves.is_some_and(Moves::stays_in_place))
+        && (devices != [Some(device); 2] || (moves.is_some_and(Moves::stays_in_place) && !step.only_moves()))
     {
         refuse!(
             Value,

@@ -16,32 +16,41 @@ if TYPE_CHECKING:
 # The source, the destination, the cast and the backend, as `convert` was given them.
 Arguments: TypeAlias = "tuple[Cache, Cache, _Cast | None, str | None]"
 
+# What to run, and the most bytes that it takes meanwhile on a device, and on the host.
+_Step: TypeAlias = tuple[Callable[[], None], int, int]
+
 # A larger layer moves a few heads at a time. Much smaller pieces would be mostly Python's overhead.
 _PIECE_BYTES = 64 << 20
-# The CPU's conversion of a piece takes a copy of its slots, and scratch.
-_HOST_BYTES, _HOST_BYTES_A_SLOT = 4 << 20, 8
+# The CPU's conversion of a piece takes scratch, a copy of both lists, and a plan with tables for its scales.
+_HOST_BYTES, _HOST_BYTES_A_SLOT, _HOST_BYTES_A_SCALE = 4 << 20, 16, 4 << 10
+# Any number of zeros for the host are read from so many staged ones, which make runs for its vector code.
+_ZERO_TOKENS = 64
 
 
 def prepare(batch: _Batch, arguments: Arguments, threads: "_Threads") -> Callable[[], None]:
     """What moves the batch. Nothing is written until that is called."""
     destination = sides.read(batch.sides[1])
     slots, origins = torch.frombuffer(batch.moves(), dtype=torch.int64).view(-1, 2).unbind(1)
-    steps: list[tuple[Callable[[], None], int]] = []
+    steps: list[_Step] = []
     # Zeros for a device need not pass through the host.
     is_staged = origins >= 0 if destination.device else torch.ones_like(origins, dtype=torch.bool)
     if is_staged.any():
         steps.append(_conversion(batch, slots[is_staged], origins[is_staged], arguments, threads))
     if not is_staged.all():
-        steps.append(zeroing(destination, _pieces(batch, batch.heads), slots[~is_staged]))
+        steps.append((*zeroing(destination, _pieces(batch, batch.heads), slots[~is_staged]), 0))
 
     # What a step takes only as it runs is held until then, so that it is known to be there.
-    device_bytes = max(size for _, size in steps)
-    held = [tensors[0].new_empty(device_bytes, dtype=torch.uint8) for tensors in batch.layer(0)[1] if tensors]
-    held.append(bytes(_HOST_BYTES + _HOST_BYTES_A_SLOT * len(slots)))
+    runs, on_the_device, on_the_host = zip(*steps, strict=True)
+    held = [
+        tensors[0].new_empty(max(on_the_device), dtype=torch.uint8)
+        for tensors in batch.layer(0)[1]
+        if tensors
+    ]
+    held.append(bytes(_HOST_BYTES + max(on_the_host)))
 
     def run() -> None:
         held.clear()
-        for step, _ in steps:
+        for step in runs:
             step()
 
     return run
@@ -55,39 +64,33 @@ def _pieces(batch: _Batch, most_heads: int) -> list[Piece]:
     ]
 
 
-def _conversion(
-    batch: _Batch, slots: Any, origins: Any, arguments: Arguments, threads: "_Threads"
-) -> tuple[Callable[[], None], int]:
-    """What fills `slots` from `origins`, and the most bytes that it takes on a device meanwhile.
-
-    A stage holds the tokens in that order. All of a head's are read before any is written.
-    """
+def _conversion(batch: _Batch, slots: Any, origins: Any, arguments: Arguments, threads: "_Threads") -> _Step:
+    """What fills `slots` from `origins`. All of a head's tokens are read before any is written."""
     source, destination = map(sides.read, batch.sides)
     source_cache, destination_cache, cast, backend = arguments
+    staged, positions = _staged_order(origins) if source.device else (origins, origins)
     token_bytes = sum(place.channels.count for place in source.places) * max(
         source.element.size, destination.element.size
     )
-    most_heads = -(-batch.heads // math.ceil(batch.heads * len(slots) * token_bytes / _PIECE_BYTES))
+    most_heads = -(-batch.heads // math.ceil(batch.heads * len(staged) * token_bytes / _PIECE_BYTES))
     pieces = _pieces(batch, most_heads)
     # Two pieces are in pinned memory at a time.
     depth, stages = 1 if source.device and destination.device else 2, []
 
-    request: dict[str, Any] = {"destination_blocks": [0]}
-    blocks = 1
+    request: dict[str, Any] = {"source_slots": positions}
     if destination.device:
-        stages.append(Stage(destination, depth, (1, most_heads, len(slots))))
+        stages.append(Stage(destination, depth, (most_heads, len(slots))))
         destinations = departures(stages[-1], pieces, slots)
+        request["destination_blocks"] = [0]
     else:
         destinations = iter([destination_cache._layer(piece.layer) for piece in pieces])
         ids = _whole_blocks(slots, destination.block_size)
-        request, blocks = ({"slots": slots}, 1) if ids is None else ({"destination_blocks": ids}, len(ids))
+        request |= {"slots": slots} if ids is None else {"destination_blocks": ids}
     if source.device:
-        stages.append(Stage(source, depth, (blocks, most_heads, len(origins) // blocks)))
-        sources = arrivals(stages[-1], pieces, origins.reshape(blocks, 1, -1))
-        request["blocks"] = torch.arange(blocks, device="cpu")
+        stages.append(Stage(source, depth, (most_heads, len(staged))))
+        sources = arrivals(stages[-1], pieces, staged)
     else:
         sources = iter([source_cache._layer(piece.layer) for piece in pieces])
-        request["source_slots"] = origins
 
     rotary, rotary_dim = batch.rotary or (None, None)
     request |= {"rotary": rotary, "rotary_dim": rotary_dim, "backend": backend, "threads": threads}
@@ -110,7 +113,16 @@ def _conversion(
         for call, read, written in zip(calls, sources, destinations, strict=True):
             convert(read, written, **call)
 
-    return run, max(stage.device_bytes for stage in stages)
+    plan_bytes = _HOST_BYTES_A_SCALE * sum(1 + len(piece.scales) for piece in pieces)
+    return run, max(stage.device_bytes for stage in stages), _HOST_BYTES_A_SLOT * len(slots) + plan_bytes
+
+
+def _staged_order(origins: Any) -> tuple[Any, Any]:
+    """The source's slots that a stage holds, with -1 for zeros, and where in it each of `origins` lies."""
+    is_live = origins >= 0
+    live, zeros = origins[is_live], origins[~is_live][:_ZERO_TOKENS]
+    among_zeros = len(live) + ((~is_live).cumsum(0) - 1) % _ZERO_TOKENS
+    return torch.cat([live, zeros]), torch.where(is_live, is_live.cumsum(0) - 1, among_zeros)
 
 
 def _whole_blocks(slots: Any, size: int) -> Any:
