@@ -191,7 +191,7 @@ def test_the_zeros_of_a_long_host_buffer_are_not_staged():
     cache, prompt = torch.randn(2, 1, 64, 4), torch.ones(131_072, 1, 4)
     with mock.patch("torch.empty", wraps=torch.empty) as empty:
         kvpack.convert(fused(on_device(cache)), Cache.fused(prompt, order="token-major"), [1], [0])
-    assert [torch.Size(call.args).numel() for call in empty.call_args_list] == [4 * cache[1].nbytes]
+    assert [torch.Size(call.args).numel() for call in empty.call_args_list] == [2 * prompt[:512].nbytes]
     assert torch.equal(prompt[:64, 0], cache[1, 0])
     assert not prompt[64:].any()
 

@@ -31,9 +31,9 @@ class Piece:
 
 
 class Stage:
-    """Pinned memory for `depth` pieces of a device's side, as plain [1, heads, tokens, channels]."""
+    """Pinned memory for `depth` pieces of a device's side, as plain [blocks, heads, tokens, channels]."""
 
-    def __init__(self, side: Side, depth: int, shape: tuple[int, int]) -> None:
+    def __init__(self, side: Side, depth: int, shape: tuple[int, int, int]) -> None:
         self.side, self._shape = side, shape
         channel_bytes = math.prod(shape) * side.element.size
         # Whole cache lines, so that each can be viewed as any type.
@@ -48,7 +48,8 @@ class Stage:
         """A flat tensor for each of the side's joined places, and the description of them all."""
         key, side = (turn % self.depth, heads), self.side
         if key not in self._views:
-            shapes = [(1, heads, self._shape[1], place.channels.count) for place in side.joined_places]
+            blocks, _, tokens = self._shape
+            shapes = [(blocks, heads, tokens, place.channels.count) for place in side.joined_places]
             slot = (half.view(_INTEGERS[side.element.size]) for half in self._slots[key[0]])
             flat = [half[: math.prod(shape)] for half, shape in zip(slot, shapes, strict=True)]
             self._views[key] = flat, _described(side, *map(torch.Tensor.view, flat, shapes))
@@ -66,7 +67,7 @@ def _described(side: Side, keys: Any, values: Any = None) -> Cache:
 
 
 def arrivals(stage: Stage, pieces: list[Piece], origins: Any) -> Iterator[Cache]:
-    """Each piece's tokens from these slots, or zeros for -1. The next piece is on its way meanwhile."""
+    """Each piece's tokens in the destination's order. The next piece is on its way meanwhile."""
     side, anchor = stage.side, pieces[0].tensors[0][0]
     indices = [_indices(anchor, origins.clamp(min=0), side, place) for place in side.joined_places]
     zeros = _beside(anchor, origins[..., None, None] < 0) if (origins < 0).any() else None
@@ -77,7 +78,7 @@ def arrivals(stage: Stage, pieces: list[Piece], origins: Any) -> Iterator[Cache]
         chosen, gathers = heads[piece.heads.start : piece.heads.stop], []
         for half, (block, *token) in enumerate(indices):
             view = _by_formula(piece.tensors[0][half], side, side.joined_places[half])
-            target = halves[half].view(view.dtype).view(len(piece.heads), -1, *view.shape[4:])
+            target = halves[half].view(view.dtype).view(len(origins), len(piece.heads), -1, *view.shape[4:])
             gathers.append((view, (block, chosen, *token), target))
         return gathers, cache
 

@@ -23,8 +23,8 @@ _Step: TypeAlias = tuple[Callable[[], None], int, int]
 _PIECE_BYTES = 64 << 20
 # The CPU's conversion of a piece takes scratch, a copy of both lists, and a plan with tables for its scales.
 _HOST_BYTES, _HOST_BYTES_A_SLOT, _HOST_BYTES_A_SCALE = 4 << 20, 16, 4 << 10
-# Any number of zeros for the host are read from so many staged ones, which make runs for its vector code.
-_ZERO_TOKENS = 64
+# The CPU is fastest between blocks of one size, so a stage has the destination's, up to this.
+_MOST_BLOCK_TOKENS = 256
 
 
 def prepare(batch: _Batch, arguments: Arguments, threads: "_Threads") -> Callable[[], None]:
@@ -35,9 +35,14 @@ def prepare(batch: _Batch, arguments: Arguments, threads: "_Threads") -> Callabl
     # Zeros for a device need not pass through the host.
     is_staged = origins >= 0 if destination.device else torch.ones_like(origins, dtype=torch.bool)
     if is_staged.any():
-        steps.append(_conversion(batch, slots[is_staged], origins[is_staged], arguments, threads))
+        # Indexing by a mask would wake torch's threads, which then spin beside the CPU's kernels.
+        steps.append(
+            _conversion(
+                batch, slots.masked_select(is_staged), origins.masked_select(is_staged), arguments, threads
+            )
+        )
     if not is_staged.all():
-        steps.append((*zeroing(destination, _pieces(batch, batch.heads), slots[~is_staged]), 0))
+        steps.append((*zeroing(destination, _pieces(batch, batch.heads), slots.masked_select(~is_staged)), 0))
 
     # What a step takes only as it runs is held until then, so that it is known to be there.
     runs, on_the_device, on_the_host = zip(*steps, strict=True)
@@ -68,27 +73,29 @@ def _conversion(batch: _Batch, slots: Any, origins: Any, arguments: Arguments, t
     """What fills `slots` from `origins`. All of a head's tokens are read before any is written."""
     source, destination = map(sides.read, batch.sides)
     source_cache, destination_cache, cast, backend = arguments
-    staged, positions = _staged_order(origins) if source.device else (origins, origins)
+    request: dict[str, Any] = {"source_slots": origins}
+    if source.device:
+        origins, blocks = _in_blocks(origins, min(destination.block_size, _MOST_BLOCK_TOKENS, len(origins)))
+        request = {"blocks": blocks}
     token_bytes = sum(place.channels.count for place in source.places) * max(
         source.element.size, destination.element.size
     )
-    most_heads = -(-batch.heads // math.ceil(batch.heads * len(staged) * token_bytes / _PIECE_BYTES))
+    most_heads = -(-batch.heads // math.ceil(batch.heads * origins.numel() * token_bytes / _PIECE_BYTES))
     pieces = _pieces(batch, most_heads)
     # Two pieces are in pinned memory at a time.
     depth, stages = 1 if source.device and destination.device else 2, []
 
-    request: dict[str, Any] = {"source_slots": positions}
     if destination.device:
-        stages.append(Stage(destination, depth, (most_heads, len(slots))))
+        stages.append(Stage(destination, depth, (1, most_heads, len(slots))))
         destinations = departures(stages[-1], pieces, slots)
-        request["destination_blocks"] = [0]
+        request |= {"destination_blocks": [0], "num_tokens": len(slots)}
     else:
         destinations = iter([destination_cache._layer(piece.layer) for piece in pieces])
         ids = _whole_blocks(slots, destination.block_size)
-        request |= {"slots": slots} if ids is None else {"destination_blocks": ids}
+        request |= {"slots": slots} if ids is None else {"destination_blocks": ids, "num_tokens": len(slots)}
     if source.device:
-        stages.append(Stage(source, depth, (most_heads, len(staged))))
-        sources = arrivals(stages[-1], pieces, staged)
+        stages.append(Stage(source, depth, (len(origins), most_heads, origins.shape[1])))
+        sources = arrivals(stages[-1], pieces, origins[:, None])
     else:
         sources = iter([source_cache._layer(piece.layer) for piece in pieces])
 
@@ -117,12 +124,12 @@ def _conversion(batch: _Batch, slots: Any, origins: Any, arguments: Arguments, t
     return run, max(stage.device_bytes for stage in stages), _HOST_BYTES_A_SLOT * len(slots) + plan_bytes
 
 
-def _staged_order(origins: Any) -> tuple[Any, Any]:
-    """The source's slots that a stage holds, with -1 for zeros, and where in it each of `origins` lies."""
-    is_live = origins >= 0
-    live, zeros = origins[is_live], origins[~is_live][:_ZERO_TOKENS]
-    among_zeros = len(live) + ((~is_live).cumsum(0) - 1) % _ZERO_TOKENS
-    return torch.cat([live, zeros]), torch.where(is_live, is_live.cumsum(0) - 1, among_zeros)
+def _in_blocks(origins: Any, size: int) -> tuple[Any, Any]:
+    """The slots of each block of a stage, and its blocks in token order. Those of zeros share one."""
+    rows = torch.nn.functional.pad(origins, (0, -len(origins) % size), value=-1).view(-1, size)
+    is_live = (rows >= 0).any(1)
+    live, zeros = (rows.masked_select(mask[:, None]).view(-1, size) for mask in (is_live, ~is_live))
+    return torch.cat([live, zeros[:1]]), torch.where(is_live, is_live.cumsum(0) - 1, len(live))
 
 
 def _whole_blocks(slots: Any, size: int) -> Any:
