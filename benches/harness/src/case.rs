@@ -119,6 +119,14 @@ impl Case {
             }
             in_place(r);
         }),
+        case("gdn-state-in-place", |r| {
+            for side in [&mut r.from, &mut r.to] {
+                side.form = Form::Split;
+                (side.model.key_dim, side.model.value_dim) = (128, 1);
+            }
+            block_sizes(r, 128, 128);
+            stored_as(r, F32, Layout::Vec);
+        }),
         case("combined", |r| {
             token_major(r);
             block_sizes(r, 16, 64);

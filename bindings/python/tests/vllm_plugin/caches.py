@@ -1,6 +1,7 @@
-"""A node's layers and caches, in groups that share tensors as vLLM's hybrid cache manager has them."""
+"""One rank's layers and caches. vLLM's own code places and allocates them."""
 
 import math
+import pkgutil
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -10,7 +11,9 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.worker.utils import allocate_kv_cache
 
 BLOCKS, HEADS = 64, 2
 RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
@@ -18,6 +21,9 @@ RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 HAS_MANAGERS = RELEASE >= (0, 35)
 # From 0.35 a decoder loads as many tokens as the ticket names, and computes the others itself.
 COMPUTES_THE_REST = RELEASE >= (0, 35)
+# From 0.36 NIXL pairs each rank's share of a page, whatever the ranks' blocks and heads.
+PAIRS_SHARDS = RELEASE >= (0, 36)
+planning = pkgutil.resolve_name(f"vllm.v1.core.kv_cache_{'planning' if RELEASE >= (0, 33) else 'utils'}")
 
 
 def attention(kind, shape, **policy):
@@ -32,7 +38,7 @@ class Full:
     scale: int = 1  # blocks so many times longer, of heads as many times narrower
     backend: str | None = None  # in place of the node's
 
-    def describe(self, shape):
+    def describe(self, shape, ranks):
         return attention("FullAttention", shape)
 
 
@@ -40,12 +46,12 @@ class Full:
 class Window(Full):
     tokens: int = 150
 
-    def describe(self, shape):
+    def describe(self, shape, ranks):
         return attention("SlidingWindow", shape, sliding_window=self.tokens)
 
 
 class Chunks(Full):
-    def describe(self, shape):
+    def describe(self, shape, ranks):
         return attention("ChunkedLocalAttention", shape, attention_chunk_size=256)
 
 
@@ -54,16 +60,39 @@ class State(Full):
     backend: str = "MAMBA2_ATTN"
     dtype: torch.dtype = torch.float32
     width: int = 3
+    more: tuple = ()  # the shapes of further parts, as with ReplaySSM
+    layer: str = "Attention"  # the name of its class
 
-    def describe(self, shape):
+    def describe(self, shape, ranks):
         spec = kv.MambaSpec(
             block_size=1024,
-            shapes=((96, self.width), (2, 16, 16)),
-            dtypes=(shape["dtype"], self.dtype),
-            page_size_padded=Full().describe(shape)[0].page_size_bytes,
+            shapes=((128 // ranks, self.width), (4 // ranks, 16, 8), *self.more),
+            dtypes=(shape["dtype"], self.dtype, *[self.dtype] * len(self.more)),
+            page_size_padded=Full().describe(shape, ranks)[0].page_size_bytes,
             mamba_type=MambaAttentionBackendEnum[self.backend.replace("2_ATTN", "2")],
         )
+        if PAIRS_SHARDS and not self.more:
+            name_parts = pkgutil.resolve_name(
+                "vllm.model_executor.layers.mamba.mamba_utils:create_conv_temporal_state_spec"
+            )
+            spec = name_parts(spec, {"q": 32 // ranks, "k": 32 // ranks, "v": 64 // ranks})
         return spec, managers.MambaManager.config() if HAS_MANAGERS else None
+
+
+def matrices_after(num_tokens):
+    """Every prompt's recurrent state, as a GPU holds it: [heads, value channels, key channels]."""
+    return 1000 * num_tokens + torch.arange(4 * 16 * 8.0).view(4, 16, 8)
+
+
+def transposed(matrices):
+    return matrices.mT.reshape(matrices.shape)
+
+
+def parts_of(pages, spec):
+    """The convolution's state and the matrices, as a layer views its pages."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
+    parts = zip(pages.flatten(1).split(sizes, dim=1), spec.shapes, spec.dtypes, strict=True)
+    return [part.view(dtype).unflatten(1, shape) for part, shape, dtype in parts][:2]
 
 
 class Attention(AttentionLayerBase):
@@ -96,43 +125,54 @@ def backend_named(name, kernel_block_size):
 class Caches:
     """Each group has a layer for each of `dims`. What nobody has written is NaN."""
 
-    def __init__(self, config, backend, kernel_block_size, dims, groups, heads):
+    def __init__(self, config, backend, kernel_block_size, dims, groups, rank):
         dtype, block_size = config.model_config.dtype, config.cache_config.block_size
+        ranks = config.parallel_config.tensor_parallel_size
+        self._all_heads = config.model_config.get_total_num_kv_heads()
+        heads, first_head = max(1, self._all_heads // ranks), rank * self._all_heads // ranks
+        self._heads, self._rank, self._ranks = slice(first_head, first_head + heads), rank, ranks
         self._per_id = block_size // (kernel_block_size or block_size)
-        pages = [torch.full((BLOCKS, heads * block_size * 2 * dim), torch.nan, dtype=dtype) for dim in dims]
-        self.tensors, self._specs, policies = {}, [{} for _ in groups], [None] * len(groups)
-        for index, (dim, page) in enumerate(zip(dims, pages, strict=True)):
+        self._is_transposed = backend == "CPU_ATTN" and dtype == torch.bfloat16  # if it is GDN's
+        names, self._specs, policies = [], [{} for _ in groups], [None] * len(groups)
+        for dim in dims:
             for position, group in enumerate(groups):
-                name, size = f"layers.{index * len(groups) + position}.attn", block_size * group.scale
-                shape = {"block_size": size, "num_kv_heads": heads, "head_size": dim // group.scale}
-                spec, policies[position] = group.describe(shape | {"dtype": dtype})
+                names.append(name := f"layers.{len(names)}.attn")
+                shape = {"block_size": block_size * group.scale, "head_size": dim // group.scale}
+                isa = cpu_attn._get_attn_isa(dtype, *shape.values())
+                shape |= {"num_kv_heads": heads, "dtype": dtype}
+                spec, policies[position] = group.describe(shape, ranks)
                 self._specs[position][name] = spec
-                isa = cpu_attn._get_attn_isa(dtype, size, shape["head_size"])
                 named = backend_named(group.backend or backend, kernel_block_size)
-                config.compilation_config.static_forward_context[name] = Attention(named, spec, isa)
-                tiles = (-1, heads, size // self._per_id, 2 * shape["head_size"])
-                self.tensors[name] = page if isinstance(group, State) else page.view(tiles)
+                layer = type(getattr(group, "layer", "Attention"), (Attention,), {})
+                config.compilation_config.static_forward_context[name] = layer(named, spec, isa)
+
+        def group_of(specs, policy):
+            first = next(iter(specs.values()))
+            if HAS_MANAGERS:
+                return kv.KVCacheGroup(specs, policy, first.block_size)
+            is_uniform = len(set(specs.values())) == 1
+            spec = first if is_uniform else kv.UniformTypeKVCacheSpecs(first.block_size, specs)
+            return kv.KVCacheGroupSpec(list(specs), spec)
+
+        config.cache_config.num_gpu_blocks_override = BLOCKS
+        groups = list(map(group_of, self._specs, policies))
+        plan = planning.get_kv_cache_config_from_groups(config, groups, BLOCKS)
+        plan.hash_block_size, plan.global_kv_cache_groups = block_size, groups
+        plan.prefix_cache_retention_interval = None  # all of a window's blocks are cached
+        self.for_worker = self.for_scheduler = plan
+        if not HAS_MANAGERS:
+            self.for_scheduler = kv_cache_utils.generate_scheduler_kv_cache_config([plan])
 
         firsts = [next(iter(specs.values())) for specs in self._specs]
         self.block_size = math.lcm(*(spec.block_size for spec in firsts))
+        sizes = [spec.block_size // self._split(spec) for spec in firsts]
+        layout = config.cache_config.get_resolved_kv_cache_layout()
+        tensors = allocate_kv_cache(self.for_worker, torch.device("cpu"), layout, sizes)
+        self.tensors = {name: tensors[name] for name in names}
+        tensors[names[0]].untyped_storage().fill_(255)
 
-        def config_of(make_group):
-            config = kv.KVCacheConfig(BLOCKS, [], list(map(make_group, self._specs, firsts, policies)))
-            config.hash_block_size, config.global_kv_cache_groups = block_size, config.kv_cache_groups
-            return config
-
-        if HAS_MANAGERS:
-            self.for_scheduler = config_of(
-                lambda specs, one, policy: kv.KVCacheGroup(specs, policy, one.block_size)
-            )
-        else:
-            self.for_scheduler = config_of(lambda specs, one, _: kv.KVCacheGroupSpec(list(specs), one))
-        self.for_worker = self.for_scheduler
-        if len(set(dims)) > 1 and not HAS_MANAGERS:
-            uniform = kv.UniformTypeKVCacheSpecs
-            self.for_worker = config_of(
-                lambda specs, *_: kv.KVCacheGroupSpec([*specs], uniform(block_size, specs))
-            )
+    def _split(self, spec):
+        return 1 if isinstance(spec, kv.MambaSpec) else self._per_id
 
     def _layers(self, tables):
         for specs, table in zip(self._specs, tables, strict=True):
@@ -142,11 +182,23 @@ class Caches:
     def write(self, tables, write, computed):
         for cache, spec, table in self._layers(tables):
             if isinstance(spec, kv.MambaSpec):
-                cache[table] = computed
+                convolution, matrices = parts_of(cache, spec)
+                own = matrices_after(computed).chunk(self._ranks)[self._rank].to(matrices.dtype)
+                is_transposed = self._is_transposed and spec.mamba_type.name == "GDN_ATTN"
+                convolution[table], matrices[table] = computed, transposed(own) if is_transposed else own
             else:
-                parts = range(self._per_id)
-                write(cache, [block * self._per_id + part for block in table for part in parts], computed)
-            cache[: self._per_id if cache.dim() > 2 else 1] = torch.nan  # the null block
+                ids = [block * self._per_id + part for block in table for part in range(self._per_id)]
+                blocks = cache.new_empty(len(ids), self._all_heads, *cache.shape[2:])
+                write(blocks, list(range(len(ids))), computed)
+                cache[ids] = blocks[:, self._heads]
+            cache[: self._split(spec)].view(torch.uint8).fill_(255)  # the null block
 
     def read(self, tables):
         return [cache[table] for cache, _, table in self._layers(tables)]
+
+    def read_states(self, pages):
+        """Of one layer's pages from all ranks, the last: the convolution's state, and the matrices."""
+        spec = next(
+            each for specs in self._specs for each in specs.values() if isinstance(each, kv.MambaSpec)
+        )
+        return [part.flatten(0, 1) for part in parts_of(pages[-1], spec)]

@@ -49,9 +49,11 @@ def background():
 def node(model, background):
     started = []
     yield lambda model=model, **options: Node(model, started, **options)
-    for each in started:  # a handshake that a heartbeat began must not outlive its peer
-        each.worker.connector_worker._handshake_initiation_executor.shutdown()
+    workers = [worker for each in started for worker in each.workers]
+    for worker in workers:  # a handshake that a heartbeat began must not outlive its peer
+        worker.connector_worker._handshake_initiation_executor.shutdown()
+    for worker in workers:
+        worker.shutdown()
     for each in started:
-        each.worker.shutdown()
         if each.scheduler:
             background.submit(each.scheduler.connector.shutdown)  # which waits for its listener to time out

@@ -6,7 +6,7 @@ import pickle
 import msgspec
 import prometheus_client
 import torch
-from caches import HEADS
+from caches import HEADS, Full, State, Window, matrices_after, transposed
 from engine import packed_by_vllm, same_bytes
 from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
@@ -16,6 +16,9 @@ GPU = {"backend": "FLASH_ATTN", "kvpack": "off"}
 ANNOUNCING_GPU = GPU | {"kvpack": "on"}
 BUFFERED = ANNOUNCING_GPU | {"host_buffer": True}
 STOCK_CPU = {"kvpack": "off"}
+GEMMA = {"groups": [Window(), Window(), Full()]}
+GDN_STATE = State(backend="GDN_ATTN", layer="QwenGatedDeltaNetAttention")
+MAMBA, GDN = ({"groups": [state, Full()], "prefix_caching": False} for state in (State(), GDN_STATE))
 OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 
 
@@ -86,6 +89,16 @@ def is_right(layers, num_tokens=97, tail=0, computed_in=None):
     assert layers, "the request failed"
     expected = (native(plain_blocks(each, len(each), num_tokens, tail, computed_in)) for each in layers)
     return all(map(same_bytes, layers, expected))
+
+
+def hybrid_is_right(decoder, layers, num_tokens, is_transposed=False):
+    """Three layers of state and three of attention. The decoder computes the last token itself."""
+    assert layers, "the request failed"
+    loaded, expected = num_tokens - 1, matrices_after(num_tokens - 1)
+    return is_right([layer[: -(-loaded // layer.shape[2])] for layer in layers[3:]], loaded) and all(
+        (convolution == loaded).all() and matrices.equal(transposed(expected) if is_transposed else expected)
+        for convolution, matrices in map(decoder.layers.read_states, layers[:3])
+    )
 
 
 def metrics(node):

@@ -1,6 +1,7 @@
 """vLLM's real scheduler and NIXL connectors without a model, talking over 127.0.0.1 inside one process."""
 
 import contextlib
+import copy
 import json
 import os
 import socket
@@ -11,10 +12,12 @@ from unittest import mock
 import msgspec
 import sleepy_nixl
 import stand_in_host_buffer
+import torch
 from caches import BLOCKS, HEADS, Caches, Full
 from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.utils.hashing import sha256
@@ -49,12 +52,13 @@ def reserve_port():
 
 def copy_blocks(sources, destinations, blocks, places, direction):
     """In place of vLLM's copy, which would put its indices on a real device."""
-    for name, source in sources.items():
-        destinations[name][places] = source.cpu()[blocks]
+    with torch._C.DisableTorchFunctionSubclass():
+        for name, source in sources.items():
+            destinations[name][places] = source[blocks]
 
 
 class Node:
-    """One server's scheduler, worker-side connector and caches."""
+    """One server's scheduler, and each rank's connector and caches. `worker` and `caches` are the first's."""
 
     scheduler = None
 
@@ -77,6 +81,8 @@ class Node:
         chunk=None,
         unsaid=None,
         kv_cache_dtype="auto",
+        ranks=1,
+        order="LBHNC",
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -93,9 +99,11 @@ class Node:
         config.cache_config.enable_prefix_caching = prefix_caching
         config.cache_config.cache_dtype = kv_cache_dtype
         config.scheduler_config.max_num_scheduled_tokens = chunk
-        config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = "LBHNC", BLOCKS
-        heads = model_config.get_total_num_kv_heads()
-        self.layers = Caches(config, backend, kernel_block_size, dims, groups or [Full()], heads)
+        config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = order, BLOCKS
+        config.parallel_config.tensor_parallel_size = ranks
+        layers = backend, kernel_block_size, dims, groups or [Full()]
+        self._ranks, self.workers = [Caches(config, *layers, rank) for rank in range(ranks)], []
+        self.layers, self._aggregator = self._ranks[0], KVOutputAggregator(ranks)
         self.caches, self.block_size = self.layers.tensors, block_size
         self.loaded_blocks, self.stats, self.tickets = [], [], {}
         if shared_layer:
@@ -111,19 +119,22 @@ class Node:
             mock.patch("os.sched_setaffinity"),
             mock.patch.multiple(
                 base_worker,
-                get_tensor_model_parallel_rank=lambda: 0,
-                get_tensor_model_parallel_world_size=lambda: 1,
+                get_tensor_model_parallel_rank=lambda: len(self.workers),
+                get_tensor_model_parallel_world_size=lambda: ranks,
             ),
+            mock.patch("kvpack.vllm._adapter.state.current_platform", is_cpu=lambda: backend == "CPU_ATTN"),
             configs.set_current_vllm_config(config),
             stand_in_host_buffer.installed() if host_buffer else contextlib.nullcontext(),
         ):
             register()
-            self.worker = KVConnectorFactory.create_connector(
-                config, KVConnectorRole.WORKER, self.layers.for_worker
-            )
             started.append(self)  # even if it fails now: NIXL frees twice what is left to the collector
-            self.worker.register_kv_caches(self.caches)
-            self.worker.set_host_xfer_buffer_ops(copy_blocks)
+            for rank in self._ranks:
+                config.parallel_config.rank = len(self.workers)
+                worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, rank.for_worker)
+                self.workers.append(worker)
+                worker.register_kv_caches(rank.tensors)
+                worker.set_host_xfer_buffer_ops(copy_blocks)
+            self.worker, config.parallel_config.rank = self.workers[0], 0
             self.scheduler = Scheduler(
                 config,
                 self.layers.for_scheduler,
@@ -131,11 +142,12 @@ class Node:
                 self.layers.block_size,
                 hash_block_size=block_size,
             )
-        payload = self.worker.get_handshake_metadata()
-        fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-        fields.pop(unsaid, None)
-        payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): payload})
+        payloads = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
+        for payload in payloads.values():
+            fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
+            fields.pop(unsaid, None)
+            payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
         reservation.close()
 
     def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, **options):
@@ -151,25 +163,31 @@ class Node:
         """One engine step, with `model` called for each request that runs. Gives the requests' outputs."""
         scheduled = self.scheduler.schedule()
         self.scheduled_tokens = scheduled.num_scheduled_tokens
-        running = list(self.scheduled_tokens)
-        for request in running:
+        for request in self.scheduled_tokens:
             model(request, self.scheduler.kv_cache_manager.get_block_ids(request))
         loads = scheduled.kv_connector_metadata.reqs_to_recv.values()
         self.loaded_blocks += [sum(map(len, load.local_block_ids)) for load in loads]
-        self.worker.bind_connector_metadata(scheduled.kv_connector_metadata)
-        self.worker.start_load_kv(None)
-        self.worker.wait_for_save()
-        results = self.worker.get_transfer_results(scheduled.finished_req_ids)
+        output = self._aggregator.aggregate([self._work(worker, scheduled) for worker in self.workers])
+        with mock.patch.object(self.scheduler, "make_stats", self._keep_stats):
+            outputs = self.scheduler.update_from_output(scheduled, output)
+        return outputs[0].outputs if outputs else []
+
+    def _work(self, worker, scheduled):
+        running = list(scheduled.num_scheduled_tokens)
+        worker.bind_connector_metadata(copy.deepcopy(scheduled.kv_connector_metadata))
+        worker.start_load_kv(None)
+        worker.wait_for_save()
+        results = worker.get_transfer_results(scheduled.finished_req_ids)
         transfers = KVConnectorOutput(
             finished_sending=results.finished_sending,
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
-            kv_connector_stats=self.worker.get_kv_connector_stats(),
-            kv_connector_worker_meta=self.worker.build_connector_worker_meta(),
-            invalid_block_ids=self.worker.get_block_ids_with_load_errors(),
+            kv_connector_stats=worker.get_kv_connector_stats(),
+            kv_connector_worker_meta=worker.build_connector_worker_meta(),
+            invalid_block_ids=worker.get_block_ids_with_load_errors(),
         )
         indices = {request: index for index, request in enumerate(running)}
-        output = ModelRunnerOutput(
+        return ModelRunnerOutput(
             req_ids=running,
             sampled_token_ids=[
                 [] if self.scheduler.requests[request].is_prefill_chunk else [0] for request in running
@@ -177,9 +195,6 @@ class Node:
             kv_connector_output=transfers,
             **{"req_id_to_index": indices} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {},
         )
-        with mock.patch.object(self.scheduler, "make_stats", self._keep_stats):
-            outputs = self.scheduler.update_from_output(scheduled, output)
-        return outputs[0].outputs if outputs else []
 
     def _keep_stats(self, _, connector_stats, *args, **kwargs):
         self.stats += filter(None, [connector_stats])
@@ -191,12 +206,17 @@ class Node:
         """Has `write(cache, blocks, tokens so far)` fill each layer at each step, and gives the ticket."""
 
         def model(_, tables):
-            self.layers.write(tables, write, request.num_computed_tokens)
+            for rank in self._ranks:
+                rank.write(tables, write, request.num_computed_tokens)
 
         request = self.submit(num_tokens, {"do_remote_decode": True})
         while not (outputs := self.step(model)):
             assert not request.is_finished()
         return outputs[0].kv_transfer_params
+
+    def _read(self, tables):
+        layers = zip(*(rank.read(tables) for rank in self._ranks), strict=True)
+        return [torch.cat(by_rank, dim=1) for by_rank in layers]
 
     def decode(self, num_tokens, ticket, source):
         """Each layer's blocks as attention would find them, or None if the request fails."""
@@ -205,6 +225,6 @@ class Node:
         while not request.is_finished():
             assert time.monotonic() < deadline, "the transfer never ended"
             source.step()
-            self.step(lambda _, tables: seen.extend(self.layers.read(tables)))
+            self.step(lambda _, tables: seen.extend(self._read(tables)))
             time.sleep(0.001)
         return None if request.status == RequestStatus.FINISHED_ERROR else seen

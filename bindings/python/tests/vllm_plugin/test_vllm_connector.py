@@ -140,8 +140,8 @@ def test_a_short_transfer_that_hides_its_length_fails_alone(node, log, prefilled
 def test_the_older_way_to_ask_for_finished_loads_converts_them_too(node):
     source, decoder = node(**GPU), node()
     worker = decoder.worker
-    decoder.worker = mock.Mock(wraps=worker, connector_worker=worker.connector_worker)
-    decoder.worker.get_transfer_results = lambda ids: KVConnectorTransferResults(*worker.get_finished(ids))
+    decoder.workers = [older := mock.Mock(wraps=worker, connector_worker=worker.connector_worker)]
+    older.get_transfer_results = lambda ids: KVConnectorTransferResults(*worker.get_finished(ids))
     assert is_right(hand_off(source, decoder, "plain"))
 
 

@@ -12,7 +12,17 @@ import torch
 import triton
 import vllm
 from caches import RELEASE, Chunks, Full, State, Window
-from hand_offs import ANNOUNCING_GPU, BUFFERED, GPU, STOCK_CPU, hand_off, is_right, window_is_right
+from hand_offs import (
+    ANNOUNCING_GPU,
+    BUFFERED,
+    GEMMA,
+    GPU,
+    MAMBA,
+    STOCK_CPU,
+    hand_off,
+    is_right,
+    window_is_right,
+)
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils import jit_monitor
 
@@ -55,6 +65,27 @@ def test_a_step_saves_from_its_first_token_on_in_each_group(node):
         tables = source.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         saved.append([sorted(map(a.index, b)) for a, b in zip(tables, transfer.local_block_ids, strict=True)])
     assert saved == [[[0, 1], [0], [0]], [[1, 2, 3], [0, 1], [0]], [[3, 4], [1, 2], [0]]]
+
+
+def test_vllm_alone_copies_the_blocks_of_all_groups(node):
+    source, copies = node(**BUFFERED | {"kvpack": "off"}, **GEMMA), []
+    source.worker.set_host_xfer_buffer_ops(
+        lambda layers, _, ids, *rest: copies.append((len(layers), len(ids)))
+    )
+    source.prefill(64, lambda *_: None)
+    assert copies == [(9, 3)]  # layers and blocks
+
+
+@pytest.mark.skipif(RELEASE >= (0, 35), reason="this vLLM pairs a peer's memory by layer")
+def test_vllm_alone_cannot_send_a_sliding_window_hybrid_through_a_host_buffer(node, log):
+    assert hand_off(node(**BUFFERED | {"kvpack": "off"}, **GEMMA), node(**GEMMA), "plain") is None
+    assert "Number of KV layers must match" in log.text
+
+
+@pytest.mark.skipif(RELEASE >= (0, 36), reason="this vLLM knows that its buffer has no padding")
+def test_vllm_alone_cannot_start_with_a_padded_state_and_a_host_buffer(node):
+    with pytest.raises(Exception, match="NIXL_ERR_NOT_FOUND"):
+        node(**BUFFERED | {"kvpack": "off"}, **MAMBA)
 
 
 def test_vllm_alone_loses_the_start_of_a_window(node):

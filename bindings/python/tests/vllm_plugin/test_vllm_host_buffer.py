@@ -4,8 +4,22 @@ import msgspec
 import pytest
 import stand_in_device
 import torch
-from caches import RELEASE
-from hand_offs import BUFFERED, GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right
+from caches import BLOCKS, RELEASE, Full, Window
+from hand_offs import (
+    ANNOUNCING_GPU,
+    BUFFERED,
+    GDN,
+    GEMMA,
+    GPU,
+    MAMBA,
+    OTHER_LAYOUT,
+    STOCK_CPU,
+    hand_off,
+    hybrid_is_right,
+    is_right,
+    plain_blocks,
+    window_is_right,
+)
 from nodes import write_model
 
 OWN_LAYOUT = {"vec": "amx", "amx": "vec"}[OTHER_LAYOUT]
@@ -25,6 +39,60 @@ def test_every_chunk_arrives(node, log, layout):
         assert is_right(hand_off(source, decoder, "plain", num_tokens), num_tokens), num_tokens
     assert log.text.count(f"fills the host buffer: layout {layout}, staged, since") == 1
     assert f"{layout} of 64 tokens to {OWN_LAYOUT} of 128" in log.text
+
+
+@pytest.mark.parametrize("layout", ["plain", "vec"])
+@pytest.mark.parametrize(
+    "layers", [GEMMA, {"groups": [Window(scale=2), Full()], "dims": (128,)}], ids=["alike", "unlike-blocks"]
+)
+def test_a_sliding_window_hybrid(node, layers, layout):
+    source, decoder = node(**BUFFERED, **layers, chunk=100, kvpack_send_layout=layout), node(**layers)
+    for num_tokens in (97, 290, 400):
+        arrived = hand_off(source, decoder, "plain", num_tokens)
+        assert window_is_right(arrived, num_tokens, num_tokens - 150), num_tokens
+        assert is_right(arrived[-1:], num_tokens), num_tokens
+
+
+@pytest.mark.parametrize("peer", [{}, {"block_size": 128, "kernel_block_size": 32}], ids=["whole", "split"])
+@pytest.mark.parametrize(("hybrid", "layout"), [(MAMBA, "plain"), (GDN, "vec")], ids=["mamba", "gdn-packed"])
+def test_a_hybrid_with_padded_pages_of_state(node, hybrid, layout, peer):
+    source, decoder = node(**BUFFERED, **hybrid, **peer, chunk=50, kvpack_send_layout=layout), node(**hybrid)
+    for num_tokens in (30, 200):
+        layers = hand_off(source, decoder, "plain", num_tokens)
+        assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is GDN), num_tokens
+
+
+@pytest.mark.parametrize("source", [BUFFERED, ANNOUNCING_GPU], ids=["buffered", "direct"])
+def test_a_gpu_decoder_with_a_host_buffer_leaves_other_blocks_alone(node, source):
+    layers = MAMBA | {"block_size": 128, "kernel_block_size": 32}
+    source, decoder = node(**source, **layers), node(**BUFFERED, **layers)
+    hand_off(source, decoder, "plain", 100)
+    convolution, _ = decoder.layers.read_states(decoder.caches["layers.0.attn"][:2])
+    attention = decoder.caches["layers.1.attn"]
+    assert (convolution == 99).all()
+    assert attention[8:11].equal(plain_blocks(attention, 3, 96, 0))
+    assert attention[:4].isnan().all()
+    assert attention[12:].isnan().all()
+
+
+@pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "BLHNC"])
+def test_a_page_is_in_the_order_of_vllms_own_buffer(node, order):
+    source, decoder = node(**BUFFERED, order=order), node(**BUFFERED | {"kvpack": "off"}, order=order)
+    assert all(
+        layer.equal(plain_blocks(layer, 2, 128, 0)) for layer in hand_off(source, decoder, "plain", 128)
+    )
+
+
+def test_the_startup_line_counts_shared_memory_once(node, log):
+    node(**BUFFERED, **GEMMA, block_size=512)
+    size = 3 * BLOCKS * 2 * 512 * 128 * 2 / 2**30
+    assert f"It takes {size:.2f} GiB, not pinned." in log.text
+
+
+def test_a_buffer_that_the_host_cannot_give_stops_the_server(node, monkeypatch):
+    monkeypatch.setattr("kvpack.vllm._handoff.host_buffer._in_whole_pages", lambda _: 1 << 50)
+    with pytest.raises(ValueError, match=r"cannot allocate a host buffer .* --kv-cache-memory-bytes"):
+        node(**BUFFERED)
 
 
 def test_a_stock_decoder_reads_plain_blocks(node):

@@ -5,9 +5,12 @@ import torch
 from caches import COMPUTES_THE_REST, Chunks, Full, State, Window
 from hand_offs import (
     ANNOUNCING_GPU,
+    GEMMA,
     GPU,
+    MAMBA,
     STOCK_CPU,
     hand_off,
+    hybrid_is_right,
     is_right,
     plain_blocks,
     prefill,
@@ -16,11 +19,6 @@ from hand_offs import (
 )
 
 import kvpack
-
-GEMMA = {"groups": [Window(), Window(), Full()]}
-MAMBA, GDN = (
-    {"groups": [State(backend=name), Full()], "prefix_caching": False} for name in ("MAMBA2_ATTN", "GDN_ATTN")
-)
 
 
 @pytest.mark.parametrize(
@@ -97,42 +95,14 @@ def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
 
 
 @pytest.mark.parametrize(
-    ("hybrid", "peer", "layout"),
-    [
-        (MAMBA, ANNOUNCING_GPU, "plain"),
-        (MAMBA, ANNOUNCING_GPU | {"block_size": 32}, "plain"),
-        (MAMBA, ANNOUNCING_GPU | {"block_size": 128, "kernel_block_size": 32}, "plain"),
-        (GDN, {}, "native"),
-    ],
-    ids=["gpu", "gpu-32", "gpu-128-in-kernel-blocks-of-32", "gdn-cpu"],
+    "peer",
+    [{}, {"block_size": 32}, {"block_size": 128, "kernel_block_size": 32}],
+    ids=["gpu", "gpu-32", "gpu-128-in-kernel-blocks-of-32"],
 )
-def test_attention_is_converted_and_state_is_left_alone(node, hybrid, peer, layout):
-    source, decoder = node(**peer, **hybrid), node(**hybrid, kvpack="strict")
+def test_attention_is_converted_and_mambas_state_is_left_alone(node, peer):
+    source, decoder = node(**ANNOUNCING_GPU, **peer, **MAMBA), node(**MAMBA, kvpack="strict")
     for num_tokens in (30, 65, 200):
-        layers = hand_off(source, decoder, layout, num_tokens)
-        # The decoder computes the last token itself, into a block that may be new.
-        assert is_right([layer[: -(-(num_tokens - 1) // 64)] for layer in layers[3:]], num_tokens - 1)
-        assert all((state[0, :1312] == num_tokens - 1).all() for state in layers[:3])
-
-
-def test_a_gpus_gdn_state_is_refused(node, monkeypatch, log):
-    with monkeypatch.context() as patch:
-        patch.setattr("kvpack.vllm._adapter.cache.current_platform.is_cpu", lambda: False)
-        source = node(**ANNOUNCING_GPU, **GDN)
-    assert hand_off(source, node(**GDN), "plain") is None
-    assert "not GDN_ATTN's of [3] and [16, 16] in bfloat16 and float32 in a CPU's order" in log.text
-
-
-def test_a_cpu_holds_gdn_state_transposed():
-    """A GPU's kernels index it by value channel, then key channel."""
-    key, value = (torch.eye(32, dtype=torch.bfloat16)[channel].view(1, 1, 1, 32) for channel in (3, 7))
-    state, zero, ids = torch.zeros(1, 1, 32, 32), torch.zeros(1, 1, dtype=key.dtype), torch.arange(2).int()
-    if not hasattr(torch.ops._C, "fused_sigmoid_gating_delta_rule_update_cpu"):
-        pytest.skip("vLLM's build for this CPU has no GDN op")
-    torch.ops._C.fused_sigmoid_gating_delta_rule_update_cpu(
-        torch.zeros(1), zero[0], key, key, value, zero, zero, state, ids[:1], ids, True
-    )
-    assert state.nonzero().tolist() == [[0, 0, 3, 7]]
+        assert hybrid_is_right(decoder, hand_off(source, decoder, "plain", num_tokens), num_tokens)
 
 
 ATTENTION_FIRST = MAMBA | {"groups": [Full(), State()]}

@@ -245,7 +245,7 @@ def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monke
     end_the_lease(source, ticket)
     run([source], lambda: not holds(source, ticket))
     for cache in source.caches.values():
-        cache.fill_(torch.nan)
+        cache.view(torch.uint8).fill_(255)  # NaN
     go.set()
 
     assert answers([decoder, source], request) == [{PENGUIN}]

@@ -48,9 +48,10 @@ WITHOUT_NAMES = {
     names.Counts: {CONVERSION},
     names.Listener: {CONFIRMING},
     names.Reads: {CONVERSION},
+    names.Copy: {HOST_BUFFER},
     names.HostBuffer: {HOST_BUFFER},
     names.Saves: {LOST_CHUNKS},
-    names.StepSaves: {LOST_CHUNKS},
+    names.StepSaves: {HOST_BUFFER, LOST_CHUNKS},
     names.Backoff: {WINDOW_EDGE},
 }
 WITHOUT_PUBLIC = {
@@ -59,6 +60,7 @@ WITHOUT_PUBLIC = {
     ("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups"): {
         HYBRIDS,
         CONVERSION,
+        HOST_BUFFER,
         LOST_CHUNKS,
         WINDOW_EDGE,
     },

@@ -10,11 +10,10 @@ import kvpack
 
 from .._handoff.settings import Settings
 from .._handoff.sides import CPU_BACKEND, Form, Group, Server, element_type
+from . import state
 from .layout import find_layout
 
 _BY_TOKEN = {"FullAttention", "SlidingWindow", "ChunkedLocalAttention"}
-# Recurrent state that a CPU holds as a GPU does. GDN's has the same shape on both, but is transposed.
-_PORTABLE_STATES = ("MAMBA2_ATTN",)
 
 
 def read_groups(kv_cache_config: Any) -> list[Group]:
@@ -51,17 +50,22 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
     sizes = {name: {getattr(it, "head_size", 0), getattr(it, "head_size_v", 0)} for name, it in specs.items()}
     even = frozenset(name for name, cache in caches.items() if sizes.get(name) == {cache.shape[-1] / 2})
     packed = [name for name, backend in backends.items() if backend == CPU_BACKEND]
+    modules = config.compilation_config.static_forward_context
+    recurrent = {name: (modules[name], spec) for name, spec in specs.items() if hasattr(spec, "shapes")}
+    matrices = {name: state.matrices(*layer, caches[name]) for name, layer in recurrent.items()}
     return Server(
         tensor_ranks=config.parallel_config.tensor_parallel_size,
         is_cpu=current_platform.is_cpu(),
         dtypes=(str(config.model_config.dtype), config.cache_config.cache_dtype),
         layers={name: _form(config, name, caches[name], name in even) for name in packed},
         backends=backends,
-        states={name: _state(it, backends[name]) for name, it in specs.items() if hasattr(it, "shapes")},
+        states={name: state.describe(*layer, backends[name]) for name, layer in recurrent.items()},
         settings=settings,
         caches=caches,
         groups=groups,
         even_layers=even,
+        matrices={name: view for name, view in matrices.items() if view is not None},
+        kv_heads=config.model_config.get_total_num_kv_heads(),
         is_latent=config.model_config.use_mla,
         caches_prefixes=config.cache_config.enable_prefix_caching,
     )
@@ -76,10 +80,3 @@ def _form(config: Any, name: str, cache: Any, is_even: bool) -> Form:
         # vLLM's CPU attention halves each row, so it has no layout for keys and values of different sizes.
         layout = find_layout(isa, dtype, kv_cache_dtype, block_size, row // 2) if is_even else None
     return Form(element_type(dtype, kv_cache_dtype), layout or f"{isa} of vLLM {vllm.__version__}")
-
-
-def _state(spec: Any, backend: str) -> str:
-    # Tensor parallelism divides the first axes. Speculative decoding widens the convolution's.
-    shapes = " and ".join(str(list(shape[1:])) for shape in spec.shapes)
-    order = " in a CPU's order" if current_platform.is_cpu() and backend not in _PORTABLE_STATES else ""
-    return f"{backend}'s of {shapes} in {' and '.join(map(element_type, spec.dtypes))}{order}"

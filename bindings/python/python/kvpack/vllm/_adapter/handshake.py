@@ -67,6 +67,7 @@ def with_vllms_fields(side: _Side, fields: dict[str, Any]) -> _Side:
         block_size=fields.get("block_size", 0),
         blocks_per_id=frozenset([count] if count else counts),
         group_of=group_of,
+        joins_any_ranks="layer_meta_tensors" in fields,
         state_bytes=tuple(fields.get("ssm_sizes", parts.values())),
     )
 

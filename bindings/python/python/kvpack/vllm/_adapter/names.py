@@ -87,10 +87,19 @@ class Reads(Names, at=_WORKER):
     xfer_stats: Counts
 
 
+class Copy(Names, at=Transfer.at):
+    local_physical_block_ids: _Blocks  # as each group's kernel counts them
+
+
 class HostBuffer(Names, at=_WORKER):
+    use_host_buffer: bool
     device_kv_caches: dict[str, Any]
     host_xfer_buffers: dict[str, Any]  # empty without a host buffer
     host_buffer_kv_cache_layout: str
+    initialize_host_xfer_buffer: Callable[[dict[str, Any]], None]
+    save_kv_to_host: Callable[[Any], None]
+    sync_recved_kv_to_device: Callable[[str, Copy], None]
+    copy_blocks: Any  # the platform's copy, once it is set
 
 
 class Saves(Names, at=_SCHEDULER):

@@ -11,6 +11,7 @@ from .hash import Unhasher
 
 # What a peer's handshake must tell if this server's does. Else a check would lapse in silence.
 _TOLD = ("block_size", "blocks_per_id", "compatibility_hash")
+_FAILED_READS = ("transfer_setup_failed", "transfer_failed", "transfer_exception")
 
 
 def intercept_handshakes(nixl: object, receiver: Receiver, unhasher: Unhasher | None) -> None:
@@ -46,10 +47,18 @@ def disguise_peers(worker: names.Agents, receiver: Receiver) -> None:
     worker.add_remote_agent = lambda agent, *a, **kw: stock(disguised(agent, own, converts), *a, **kw)
 
 
-def quiet_refusals(worker: names.Failures) -> None:
-    """vLLM logs a traceback for a failed handshake, and another for each request that waited for it."""
+def quiet_refusals(worker: names.Failures, receiver: Receiver) -> None:
+    """vLLM logs a traceback for a failed read, for a failed handshake, and for each request that waited."""
     stock = worker._log_failure
-    worker._log_failure = lambda *a, **kw: None if isinstance(kw.get("error"), Refusal) else stock(*a, **kw)
+
+    def log_failure(*args: Any, **call: Any) -> None:
+        error, is_read = call.get("error"), call.get("failure_type") in _FAILED_READS
+        if is_read and receiver.explain_failure(call.get("req_id", ""), error or call.get("xfer_state")):
+            return
+        if not isinstance(error, Refusal):
+            stock(*args, **call)
+
+    worker._log_failure = log_failure
 
 
 def check_reads(nixl: object) -> names.Reads:

@@ -10,7 +10,7 @@ from .part import Part
 _EVENTS = "kvpack_events"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
 _DOUBTS = ("backend", "dtype", "layout", "state")
-_REASONS = (*_DOUBTS, "block_size", "compatibility", "error", "length", "parallelism", "unconverted")
+_FAULTS = ("block_size", "compatibility", "error", "length", "memory", "parallelism", "unconverted")
 
 
 class Metrics(Part):
@@ -71,7 +71,7 @@ class _Prometheus:
 
         # A counter must show its zero, or a rate misses its first event.
         zeros: list[Any] = [("converted_requests", 0), ("converted_bytes", 0)]
-        zeros += [("refused_requests", 0, reason) for reason in _REASONS]
+        zeros += [("refused_requests", 0, reason) for reason in _DOUBTS + _FAULTS]
         zeros += [("trusted_peers", 0, reason) for reason in _DOUBTS]
         zeros += [("unused_tickets", 0, reason) for reason in TICKET_FAULTS]
         for engine in labels_by_engine:

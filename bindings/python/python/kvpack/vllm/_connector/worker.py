@@ -9,7 +9,7 @@ import kvpack
 from .._adapter import cache, handshake, names, transfers
 from .._adapter.hash import Unhasher
 from .._adapter.releases import label
-from .._fixes import jit_monitor
+from .._fixes import jit_monitor, unshared_buffer
 from .._handoff.echo import Echo
 from .._handoff.receiver import Receiver, obstacle
 from .._handoff.report import log_layout_once
@@ -30,18 +30,22 @@ class Worker(Part):
     _doomed: frozenset[str] = frozenset()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        super().register_kv_caches(kv_caches)
         if self._off:  # kvpack would not be asked for the handshake
+            super().register_kv_caches(kv_caches)
             return
         self._groups, self._caches = list[Group](), kv_caches
         with self._off.setting_up(off.HYBRIDS):
             self._groups = cache.read_groups(self._cache_config)
+        with self._off.setting_up(off.HOST_BUFFER):
+            host = names.HostBuffer.of(self.connector_worker)
+            unshared_buffer.install(host, kv_caches, cache.read_groups(self._cache_config))
+        super().register_kv_caches(kv_caches)
         with self._off.setting_up(*off.IN_WORKER):
             self._own = cache.read_server(self._config, self._settings, kv_caches, self._groups)
-            with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
-                host = names.HostBuffer.of(self.connector_worker)
-                buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
-                self._sender = make_sender(self._own, host.device_kv_caches, *buffers)
+            if off.HOST_BUFFER not in self._off:
+                with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
+                    buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
+                    self._sender = make_sender(self._own, host.device_kv_caches, *buffers)
 
     def set_host_xfer_buffer_ops(self, stock: Any) -> None:
         super().set_host_xfer_buffer_ops(self._sender.in_place_of(stock) if self._sender else stock)
@@ -87,7 +91,7 @@ class Worker(Part):
         with self._off.setting_up(off.PACKED_PEERS):
             transfers.disguise_peers(names.Agents.of(nixl), receiver)
         with self._off.setting_up(off.QUIET_REFUSALS):
-            transfers.quiet_refusals(names.Failures.of(nixl))
+            transfers.quiet_refusals(names.Failures.of(nixl), receiver)
         if reads:
             transfers.intercept_reads(reads, receiver)
             for form in own.layers.values():

@@ -1,14 +1,24 @@
 """Decides at the handshake whether this server takes a peer's blocks, and in which form they will arrive."""
 
+from typing import Any
+
 import kvpack
 from kvpack._native import _vllm_reads_alike_everywhere
 
 from .settings import PACKED
-from .sides import CPU_BACKEND, Form, Refusal, Server, Side, element_type
+from .sides import CPU_BACKEND, CPU_ORDER, Form, Refusal, Server, Side, element_type
 
 _GPU_LAYOUTS = ("plain", "rocm")
 _OWN_ORDER = {"ROCM_ATTN", "B12X"}
 _INSTALL = "install this release of kvpack on it"
+LET_CONVERT = "let kvpack convert them: its lines at startup say why it does not"
+_SAME_STATE = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
+
+
+def _is_transposed(side: Side, layer: str) -> bool:
+    """Against a GPU's state. For an fp16 GDN model a CPU runs the GPU's kernels, through Triton."""
+    state, (model_dtype, _) = side.states[layer], side.dtypes or ("", "")
+    return state.endswith(CPU_ORDER) and not (state.startswith("GDN_ATTN") and model_dtype == "torch.float16")
 
 
 class Admission:
@@ -18,6 +28,8 @@ class Admission:
         self.peer, self._own, self._settings, self._converts = peer, own, own.settings, converts
         self._state_backends = {own.backends[name] for name in own.states}
         self.doubts: dict[str, str] = {}  # what was taken on trust, by reason
+        # The layers whose matrices arrive transposed, each as [blocks, heads, rows, columns] on arrival.
+        self.matrices: dict[str, Any] = {}
 
         if self._settings.checks_hash and peer.compatibility_hash != own.compatibility_hash:
             cause = "its backend, dtype, model or vLLM is not this server's, which vLLM's own check forbids"
@@ -33,6 +45,7 @@ class Admission:
             self._check_dtype(element_type(*self._dtypes()), element_type(*own.dtypes))
         if own.states:
             self._check_states()
+        self._check_ranks()
 
     def _trust(self, reason: str, doubt: str, remedy: str, refuse: bool = False) -> None:
         if refuse or self._settings.mode == "strict":
@@ -106,6 +119,25 @@ class Admission:
 
     # The whole cache
 
+    def _check_ranks(self) -> None:
+        """Where vLLM would fail an assertion."""
+        peer, own = self.peer, self._own
+        same_ranks = "give both the same --tensor-parallel-size"
+        if max(peer.tensor_ranks, own.tensor_ranks) % min(peer.tensor_ranks, own.tensor_ranks):
+            cause = f"NIXL cannot map its {peer.tensor_ranks} ranks to {own.tensor_ranks}"
+            raise Refusal(peer, "parallelism", cause, f"{same_ranks}, or one a multiple of the other's")
+        if peer.tensor_ranks <= own.tensor_ranks or own.is_latent or own.joins_any_ranks:
+            return
+        if peer.tensor_ranks > own.kv_heads and not own.states:
+            cause = f"its {peer.tensor_ranks} ranks repeat the model's {own.kv_heads} KV heads"
+            remedy = f"give it a --tensor-parallel-size of at most {own.kv_heads}, or {same_ranks}"
+            raise Refusal(peer, "parallelism", f"{cause}, and this vLLM cannot join such ranks", remedy)
+        if peer.block_size != own.block_size and own.kv_heads > own.tensor_ranks:
+            cause = (
+                f"this vLLM joins several ranks only with blocks of {own.block_size}, not {peer.block_size}"
+            )
+            raise Refusal(peer, "parallelism", cause, "give both the same --block-size")
+
     def _check_backend_is_telling(self, backend: str) -> None:
         if backend in self._state_backends:
             cause = f"it names only the backend of its recurrent layers, {backend}, which any device may run"
@@ -129,21 +161,36 @@ class Admission:
                 self._trust("backend", doubt, remedy, refuse=bool(others & _OWN_ORDER))
 
     def _check_states(self) -> None:
-        """Recurrent state is not converted, so both sides must hold it alike."""
         peer, own = self.peer, self._own
-        remedy = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
         if peer.states:
-            for name, own_form in self._own.states.items():
-                if (form := peer.states.get(name)) != own_form:
-                    remedy += ", and for GDN the same kind of device"
-                    raise Refusal(peer, "state", f"its recurrent state is {form}, not {own_form}", remedy)
+            for name in own.states:
+                self._check_state(name)
             return
         # Ranks may repeat part of the convolution's, so that is compared only between equal numbers.
         parts = slice(0 if peer.tensor_ranks == own.tensor_ranks else -1, None)
         theirs, ours = ([n * each.tensor_ranks for n in each.state_bytes][parts] for each in (peer, own))
         if theirs != ours:
-            raise Refusal(peer, "state", "its recurrent state has another size", remedy)
+            raise Refusal(peer, "state", "its recurrent state has another size", _SAME_STATE)
         is_plain = any(form.layout in _GPU_LAYOUTS for form in self.arriving.values())
         may_be_gpu = is_plain or peer.in_gpu_memory is not False
         doubt = "it does not say how it holds its recurrent state"
         self._trust("state", doubt, _INSTALL, refuse=not ours or (may_be_gpu and self._own.is_cpu))
+
+    def _check_state(self, name: str) -> None:
+        """Of a peer that describes it. Only the order of GDN's matrices may differ."""
+        peer, own = self.peer, self._own
+        form, own_form = peer.states.get(name, "missing"), own.states[name]
+        if form.removesuffix(CPU_ORDER) != own_form.removesuffix(CPU_ORDER):
+            raise Refusal(peer, "state", f"its recurrent state is {form}, not {own_form}", _SAME_STATE)
+        theirs, ours = _is_transposed(peer, name), _is_transposed(own, name)
+        if (form, theirs) != (own_form, ours) and name not in own.matrices:
+            cause = f"its recurrent state is {form}, and kvpack does not know this server's order for that"
+            remedy = "run both on the same kind of device and dtype, or for a GDN model turn ReplaySSM off"
+            raise Refusal(peer, "state", cause, remedy)
+        if theirs != ours:
+            if not self._converts:
+                raise Refusal(
+                    peer, "unconverted", "vLLM would not transpose its recurrent state", LET_CONVERT
+                )
+            view = own.matrices[name]
+            self.matrices[name] = view.view(view.mT.shape) if theirs else view

@@ -26,9 +26,15 @@ class Conversion:
         except (RuntimeError, ValueError) as error:
             cause = f"this cache cannot be read as blocks of the peer's ({error})"
             raise Refusal(self.peer, "block_size", cause, "give both the same --block-size") from None
+        self._transposes = [
+            (index, _Transpose(matrices))
+            for index, group in enumerate(own.groups)
+            if (matrices := [view for name, view in admission.matrices.items() if name in group.layers])
+        ]
 
     def __str__(self) -> str:
-        return "; ".join(sorted({call.description for _, call in self._calls}))
+        forms = sorted({call.description for _, call in self._calls})
+        return "; ".join(forms + ["recurrent state transposed"] * bool(self._transposes))
 
     def run(self, load: Load) -> int:
         """Gives the bytes written."""
@@ -37,7 +43,7 @@ class Conversion:
             group, blocks = self._groups[index], load.blocks[index]
             first = (load.table_lengths[group.position] - len(blocks)) * group.block_size
             written += call.run(blocks, end - first)
-        return written
+        return written + sum(transpose.run(load.blocks[index]) for index, transpose in self._transposes)
 
 
 class _Call:
@@ -70,6 +76,21 @@ class _Call:
             for written, cache in zip(self._as_written, self._caches, strict=True):
                 source, destination = _rocm(written[pages]), _fused([cache], self._layout)
                 kvpack.convert(source, destination, range(len(pages)), blocks, **options)
+        return len(blocks) * self._block_bytes
+
+
+class _Transpose:
+    """A group's matrices of recurrent state. Packing keys into `vec` transposes them."""
+
+    def __init__(self, matrices: list[Any]) -> None:
+        # A cache must have values too. `vec` leaves them as they are.
+        values = [each.new_empty(*each.shape[:-1], 1) for each in matrices]
+        self._block_bytes: int = sum(each[0].nbytes for each in matrices)
+        self._source = kvpack.Cache.split(matrices, values, order="head-major")
+        self._destination = kvpack.Cache.split(matrices, values, order="head-major", layout="vec")
+
+    def run(self, blocks: list[int]) -> int:
+        kvpack.convert(self._source, self._destination, blocks, threads="openmp")
         return len(blocks) * self._block_bytes
 
 

@@ -36,6 +36,8 @@ class Receiver:
         self.own, self.report, self.converts, self._unconverted = own, report, converts, Unconverted(own)
         self.peers: dict[str, Conversion] = {}  # by engine
         self._refused = OrderedDict[str, Refusal]()  # likewise
+        # Likewise, each peer that sends from a GPU to this host, or None once a read has shown that it can.
+        self._unproven = OrderedDict[str, Side | None]()
         self.loads: dict[str, Load] = {}  # by request
         self._paired: dict[str, Conversion | Refusal] = {}  # likewise, since a peer may go meanwhile
 
@@ -57,6 +59,8 @@ class Receiver:
                 self._refused.pop(engine_id, None)
             raise
         self._refused.pop(engine_id, None)
+        if self.own.is_cpu and admission.peer.in_gpu_memory:
+            remember(self._unproven, engine_id, self._unproven.get(engine_id, admission.peer), limit=256)
         self.report.admission(admission.peer, str(self.peers.get(engine_id, "as they are")), admission.doubts)
         return agents
 
@@ -67,9 +71,20 @@ class Receiver:
             return conversion.pairing.peer_blocks(self.loads[request])
         return None
 
+    def explain_failure(self, request: str, error: object) -> bool:
+        """Gives whether kvpack will say why a read has failed. Only a read shows what a link can carry."""
+        load = self.loads.get(request)
+        if peer := load and self._unproven.get(load.engine_id):
+            cause = f"no read of its GPU memory has worked ({error}), and over TCP none can without CUDA here"
+            remedy = 'put "kv_buffer_device": "cpu" in its --kv-transfer-config'
+            self._paired[request] = Refusal(peer, "memory", cause, remedy)
+        return bool(peer)
+
     def finish(self, request: str, has_arrived: bool) -> bool:
         """Makes a load's blocks ready for attention, and gives whether they are."""
         load, paired = self.loads.pop(request, None), self._paired.get(request)
+        if load and has_arrived and load.engine_id in self._unproven:
+            self._unproven[load.engine_id] = None
         if load and has_arrived and self.converts:
             with self._failing_alone(request, paired.peer if paired else Side("a peer"), "convert"):
                 if not isinstance(paired, Conversion):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from .settings import Settings
 
 CPU_BACKEND = "CPU_ATTN"
+# Ends the description of a recurrent state that a CPU is not known to hold as a GPU does.
+CPU_ORDER = " in a CPU's order"
 FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -48,12 +50,13 @@ class Side:
     group_of: dict[str, int] = field(default_factory=dict)  # by layer, among the transferred groups
     state_bytes: tuple[int, ...] = ()  # of each part of one layer's recurrent state, on one rank
     is_cpu: bool = False  # also if unknown
+    joins_any_ranks: bool = False  # whether its vLLM fills a rank from several of any blocks and heads
     # What kvpack adds. Its first release sends only the first two.
     runs_kvpack: bool = False
     dtypes: tuple[str, str] | None = None  # the model's, and `--kv-cache-dtype`
     layers: dict[str, Form] = field(default_factory=dict)  # only the packed ones
     backends: dict[str, str] = field(default_factory=dict)
-    states: dict[str, str] = field(default_factory=dict)  # in words that are equal only where the bytes are
+    states: dict[str, str] = field(default_factory=dict)  # in words that differ if the bytes or dtypes do
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +68,9 @@ class Server(Side):
     caches: dict[str, Any]  # by layer; attention's are [blocks, heads, block_size, key and value]
     groups: list[Group]  # the transferred ones
     even_layers: frozenset[str] = frozenset()  # whose rows are a key and a value of one size
+    # Of each GDN layer whose page kvpack knows, as [blocks, heads, value channels, key channels].
+    matrices: dict[str, Any] = field(default_factory=dict)
+    kv_heads: int = 1  # over all ranks
     is_latent: bool = False
     caches_prefixes: bool = True
 

@@ -1,6 +1,6 @@
 """Where kvpack does not convert, vLLM's own post-processing runs. This refuses what that would get wrong."""
 
-from .admission import Admission
+from .admission import LET_CONVERT, Admission
 from .sides import CPU_BACKEND, Refusal, Server, Side
 
 
@@ -16,8 +16,7 @@ class Unconverted:
         if not fault and peer.blocks_per_id and peer.blocks_per_id != self._own.blocks_per_id:
             fault = f"vLLM would misplace blocks that the peer counts in groups of {max(peer.blocks_per_id)}"
         if fault:
-            remedy = "let kvpack convert them: its lines at startup say why it does not"
-            raise Refusal(peer, "unconverted", fault, remedy)
+            raise Refusal(peer, "unconverted", fault, LET_CONVERT)
         self._packs = is_plain
 
     def _fault_with_plain(self, peer: Side) -> str | None:

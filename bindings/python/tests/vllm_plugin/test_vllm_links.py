@@ -1,0 +1,81 @@
+"""Peers that NIXL cannot read: ranks that it cannot join, and GPU memory that the link cannot reach."""
+
+import pytest
+from caches import PAIRS_SHARDS
+from hand_offs import ANNOUNCING_GPU, GPU, MAMBA, hand_off, hybrid_is_right, is_right, metrics
+from nodes import write_model
+
+from kvpack.vllm._adapter import handshake
+
+
+def assert_one_line(log, decoder, reason, *words):
+    (line,) = [message for message in log.messages if "kvpack refuses" in message]
+    assert all(each in line for each in words), line
+    assert not any(record.exc_info for record in log.records)
+    assert metrics(decoder)[f"kvpack_refused_requests_total {reason}"] == 2
+
+
+@pytest.mark.parametrize(("theirs", "ours", "block_size"), [(2, 1, 64), (1, 2, 16), (2, 2, 16)])
+def test_ranks_that_every_release_joins(node, theirs, ours, block_size):
+    assert is_right(hand_off(node(**GPU, ranks=theirs, block_size=block_size), node(ranks=ours), "plain"))
+
+
+@pytest.mark.parametrize(
+    ("peer", "cause", "remedy"),
+    [
+        ({"ranks": 2, "block_size": 16}, "only with blocks of 64, not 16", "the same --block-size"),
+        ({"ranks": 4}, "its 4 ranks repeat the model's 2 KV heads", "--tensor-parallel-size of at most 2"),
+    ],
+    ids=["smaller-blocks", "replicated-heads"],
+)
+def test_ranks_that_only_newer_releases_join(node, log, peer, cause, remedy):
+    source, decoder = node(**GPU, **peer), node()
+    for num_tokens in (97, 200):
+        layers = hand_off(source, decoder, "plain", num_tokens)
+        assert is_right(layers, num_tokens) if PAIRS_SHARDS else layers is None
+    if not PAIRS_SHARDS:
+        assert_one_line(log, decoder, "parallelism", cause, remedy)
+
+
+def test_a_hybrids_ranks_may_differ_in_block_size_where_one_holds_all_heads(node, tmp_path):
+    model = write_model(tmp_path, heads=1)
+    source, decoder = node(model, **ANNOUNCING_GPU, **MAMBA, ranks=2, block_size=32), node(model, **MAMBA)
+    assert hybrid_is_right(decoder, hand_off(source, decoder, "plain"), 97)
+
+
+def test_ranks_that_do_not_divide(node, log, tmp_path):
+    model = write_model(tmp_path, heads=6)
+    source, decoder = node(model, **GPU, ranks=3), node(model, ranks=2)
+    for _ in range(2):
+        assert decoder.decode(97, source.prefill(97, lambda *_: None), source) is None
+    assert "NIXL cannot map its 3 ranks to 2" in log.text
+
+
+@pytest.fixture
+def break_the_link(monkeypatch):
+    """Every peer claims GPU memory. The real failure needs a GPU, and is among the live scenarios."""
+    decode = handshake.decode
+    monkeypatch.setattr(handshake, "decode", lambda payload: decode(payload) | {"region_mem_types": ["VRAM"]})
+
+    def fail(*_):
+        raise RuntimeError("NIXL_ERR_BACKEND")
+
+    return lambda node, call: monkeypatch.setattr(node.worker.connector_worker.nixl_wrapper, call, fail)
+
+
+@pytest.mark.parametrize("mode", ["on", "hook"])
+@pytest.mark.parametrize("call", ["transfer", "check_xfer_state"])
+def test_gpu_memory_that_cannot_be_read(node, log, break_the_link, call, mode):
+    source, decoder = node(**GPU), node(kvpack=mode)
+    break_the_link(decoder, call)
+    assert [hand_off(source, decoder, "plain") for _ in range(2)] == [None] * 2
+    assert_one_line(log, decoder, "memory", "NIXL_ERR_BACKEND", '"kv_buffer_device": "cpu"')
+
+
+def test_a_link_that_has_worked_is_not_blamed(node, log, break_the_link):
+    source, decoder = node(**GPU), node()
+    assert is_right(hand_off(source, decoder, "plain", 30), 30)
+    break_the_link(decoder, "transfer")
+    assert hand_off(source, decoder, "plain") is None
+    assert "kvpack refuses" not in log.text
+    assert "NIXL transfer failure" in log.text
