@@ -1,27 +1,16 @@
 """What the check of a ticket adds to a hand-off, in live servers: stock vLLM on both sides against kvpack."""
 
 import collections
-import random
 import statistics
 import sys
-import tempfile
 from dataclasses import replace
 
-import transformers
-from blocked import ROUNDS, cpu_name, milliseconds, run
-from client import answer_of, decode, prefill, tokenizer
+from client import answer_of, decode, prefill
+from models import random_prompt
 from oracle import cpu_prefill, decoder
+from timing import cpu_name, milliseconds, run
 
-TOKENS = 9000
-# The check never touches the cache, so a tiny model with random weights does.
-MODEL = transformers.LlamaConfig(
-    hidden_size=128,
-    intermediate_size=128,
-    num_attention_heads=2,
-    num_hidden_layers=2,
-    vocab_size=49152,
-    max_position_embeddings=9216,
-)
+TOKENS, ROUNDS = 9000, 15
 STRETCHES = ("issue", "before", "after")
 
 
@@ -33,16 +22,12 @@ def hand_off(source, server, tokens):
 
 
 def main(fleet):
-    with tempfile.TemporaryDirectory() as model:
-        transformers.AutoModelForCausalLM.from_config(MODEL).save_pretrained(model)
-        tokenizer().save_pretrained(model)
-        specs = [
-            replace(spec, model=model, max_tokens=9216) for spec in (cpu_prefill("fp16"), decoder("fp16"))
-        ]
-        servers = fleet(*(replace(spec, kvpack=mode) for mode in ("off", "strict") for spec in specs))
+    # The check never touches the cache, so a tiny model does.
+    specs = [replace(spec, model="dense", max_tokens=9216) for spec in (cpu_prefill("fp16"), decoder("fp16"))]
+    servers = fleet(*(replace(spec, kvpack=mode) for mode in ("off", "strict") for spec in specs))
     pairs, records = {"stock vLLM": servers[:2], "kvpack": servers[2:]}, collections.defaultdict(list)
-    for _ in range(1 + ROUNDS):  # the first has the handshake, and is not counted
-        tokens, answers = random.choices(range(MODEL.vocab_size), k=TOKENS), []
+    for seed in range(1 + ROUNDS):  # the first has the handshake, and is not counted
+        tokens, answers = random_prompt(TOKENS, seed), []
         for name, pair in pairs.items():
             answer, seconds = hand_off(*pair, tokens)
             answers.append(answer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import requests
 from fleet import MODEL
+from models import CONFIGS
 from transformers import AutoTokenizer
 
 
@@ -37,6 +38,8 @@ def prompt(num_tokens, word="pineapple"):
 def post(server, prompt, salt=None, **fields):
     # A fresh salt keeps the prefix cache out of it.
     body = {"prompt": prompt, "temperature": 0, "cache_salt": salt or uuid.uuid4().hex, **fields}
+    if server.spec.model in CONFIGS:  # which have no tokenizer
+        body |= {"return_tokens_as_token_ids": True, "ignore_eos": True}
     return requests.post(f"{server.url}/v1/completions", json=body, timeout=600)
 
 

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 from fleet import Fleet
-from oracle import Oracle
 
 
 @pytest.fixture(scope="session")
@@ -16,4 +15,10 @@ def fleet(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(fleet):
     """Gives the oracle's answers for a dtype."""
+    from oracle import Oracle  # which downloads a tokenizer
+
     return functools.cache(functools.partial(Oracle.consult, fleet))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "servers(*specs): those that a scenario needs")

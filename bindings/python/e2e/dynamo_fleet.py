@@ -31,8 +31,8 @@ class Worker(Server):
 
     def launch(self, environment):
         flags = [f"--served-model-name={NAME}", *self.spec.limits()]
-        flags += ["--dtype=bfloat16"] if self.spec.dtype == "bf16" else []
-        environment |= {"DYN_SYSTEM_PORT": str(self.port), "KV_BUFFER_DEVICE": "cpu"}
+        flags += ["--dtype=float16"] if self.spec.dtype == "fp16" else []  # the model's own is bf16
+        environment |= {"DYN_SYSTEM_PORT": str(self.port)}
         self.start(
             [LAUNCH, self.spec.role, model_folder(), *flags], environment | common_environment(self._registry)
         )

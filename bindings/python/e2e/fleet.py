@@ -5,15 +5,19 @@ import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
+import models
 from process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
-MAX_RUNNING = 5  # each takes up to 3 GiB
+MAX_RUNNING = max(5, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (4 << 30))
+# The interpreter of a GPU build of vLLM, if the run has a real GPU.
+GPU_PYTHON = os.environ.get("KVPACK_GPU_PYTHON")
 
 
 def model_folder():
@@ -26,38 +30,45 @@ class Spec:
     dtype: str  # of the cache, as in MODEL_DTYPES
     kvpack: str = "off"  # KVPACK_VLLM
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
-    block_size: int = 64
+    block_size: int = 64  # 0 for vLLM's default
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
     ranks: int = 1  # tensor parallelism
     sends: str = ""  # with a host buffer, "plain" or the kvpack_send_layout
     chunk: int = 0  # the most tokens of a prompt in one step; 0 for all
-    model: str = MODEL
+    model: str = MODEL  # or the name of one of `models`
     max_tokens: int = 2048
     caches_prefixes: bool = True
     settings: tuple[str, ...] = ()  # those of kvpack's that are true
     lease: int = 30  # kv_lease_duration
     cache_mib: int = 256
+    device: str = "cpu"  # or "cuda", for a real GPU
+    buffer: str = "cpu"  # kv_buffer_device
+    sees_gpu: bool = False  # whether a CPU server's UCX may use CUDA
+    is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own
 
     def __str__(self):
         emulated = f"-emulated-{self.emulate}" if self.emulate else ""
         emulated += f"-sends-{self.sends}" if self.sends else ""
-        return f"{self.role}-{self.dtype}-{self.block_size}-tp{self.ranks}-kvpack-{self.kvpack}{emulated}"
+        kind = f"{self.device}-{self.role}-{Path(self.model).name}-{self.dtype}-{self.block_size}"
+        return f"{kind}-tp{self.ranks}-kvpack-{self.kvpack}{emulated}"
 
-    def deployment(self):
+    def deployment(self, random_model):
         transfer = {
             "kv_connector": "NixlConnector",
             "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[self.role],
-            "kv_buffer_device": "cpu",
+            "kv_buffer_device": self.buffer,
             "kv_connector_extra_config": {"enforce_handshake_compat": False, "kv_lease_duration": self.lease}
             | dict.fromkeys(self.settings, True),
         }
         if self.sends not in ("", "plain"):
             transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
+        is_random = self.model in models.CONFIGS
         return [
-            f"--model={self.model}",
+            f"--model={random_model(self.model) if is_random else self.model}",
+            *(["--skip-tokenizer-init", "--mamba-ssm-cache-dtype=float32"] if is_random else []),
             f"--dtype={MODEL_DTYPES[self.dtype]}",
             f"--kv-cache-dtype={'fp8' if self.dtype == 'fp8' else 'auto'}",
-            f"--block-size={self.block_size}",
+            *([f"--block-size={self.block_size}"] if self.block_size else []),
             f"--tensor-parallel-size={self.ranks}",
             f"--kv-transfer-config={json.dumps(transfer)}",
         ]
@@ -65,39 +76,56 @@ class Spec:
     def limits(self):
         return [
             f"--kv-cache-memory-bytes={self.cache_mib << 20}",
-            *([f"--max-num-batched-tokens={self.chunk}", "--max-num-seqs=4"] if self.chunk else []),
+            *([f"--max-num-batched-tokens={self.chunk}", "--max-num-seqs=32"] if self.chunk else []),
+            *(["--gpu-memory-utilization=0.05"] if self.device == "cuda" else []),
             f"--max-model-len={self.max_tokens}",
             *([] if self.caches_prefixes else ["--no-enable-prefix-caching"]),
             "--enforce-eager",
         ]
 
     def environment(self):
+        on_a_cpu = {
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.cores)) or "nobind",
+            # Thread binding needs a worker process of its own; without one a server starts sooner.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if self.cores else "0",
+            **({} if self.sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        }
+        among_others = {
+            "OMP_NUM_THREADS": "1",
+            "OMP_WAIT_POLICY": "passive",  # so that a thread's CPU time is work, not waiting
+            "VLLM_CPU_ATTN_SPLIT_KV": "0",  # so that sums do not depend on the thread count
+        }
         return {
             "KVPACK_VLLM": self.kvpack,
             "STAND_IN_LAYOUT": self.emulate,
             "STAND_IN_HOST_BUFFER": self.sends,
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.cores)) or "nobind",
-            # Thread binding needs a worker process of its own; without one a server starts sooner.
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "1" if self.cores else "0",
-            "OMP_NUM_THREADS": "1",
-            "OMP_WAIT_POLICY": "passive",  # so that a thread's CPU time is work, not waiting
-            "VLLM_CPU_ATTN_SPLIT_KV": "0",  # so that sums do not depend on the thread count
+            **(on_a_cpu if self.device == "cpu" else {}),
+            **({} if self.is_timed else among_others),
+            "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_LOOPBACK_IP": "127.0.0.1",
             "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
-            "UCX_TLS": "tcp",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "UCX_TLS": os.environ.get("UCX_TLS", "tcp,cuda_copy" if GPU_PYTHON else "tcp"),
             "UCX_NET_DEVICES": "lo",
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
         }
 
 
+def on_a_gpu(dtype, kvpack="strict", sends="plain", **options):
+    """A prefill server on the real GPU or, to rehearse without one, on the stand-in."""
+    where = {"device": "cuda"} if GPU_PYTHON else {"emulate": "plain"}
+    return Spec("prefill", dtype, kvpack, sends=sends, **where, **options)
+
+
 class Server(Process):
-    def __init__(self, spec, directory, side_channel=0, port=0):
+    def __init__(self, spec, directory, side_channel=0, port=0, random_model=None):
         super().__init__(directory, port)
-        self.spec, self.side_channel = spec, self.reserve_port(side_channel)
-        self._declare_stand_in()
+        self.spec, self.side_channel, self._random_model = spec, self.reserve_port(side_channel), random_model
+        if spec.emulate or not spec.is_timed:
+            self._declare_stand_in()
         here = Path(__file__).parent
         paths = [directory, here, here.parent / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = spec.environment() | {
@@ -108,10 +136,10 @@ class Server(Process):
         self.launch(environment)
 
     def launch(self, environment):
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
-        self.start(
-            [*command, f"--port={self.port}", *self.spec.deployment(), *self.spec.limits()], environment
-        )
+        python = GPU_PYTHON if self.spec.device == "cuda" else sys.executable
+        command = [python, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
+        flags = [f"--port={self.port}", *self.spec.deployment(self._random_model), *self.spec.limits()]
+        self.start([*command, *flags], environment)
 
     def _declare_stand_in(self):
         """Gives the plugin an entry point that only this server sees."""
@@ -144,24 +172,34 @@ class Fleet:
 
     def __init__(self, new_directory):
         self._new_directory = new_directory
-        self._running = {}
+        self._running, self._models = {}, {}
 
     def __call__(self, *specs):
         """One ready server for each spec."""
-        idle = [spec for spec in self._running if spec not in specs]
-        while idle and len(idle) + len(specs) > MAX_RUNNING:
-            self.stop(idle.pop(0))
-        for spec in specs:
-            server = self._running.pop(spec, None) or Server(spec, self._new_directory(str(spec)))
-            self._running[spec] = server
+        self.start(*specs)
         for spec in specs:
             self._running[spec].wait_until_ready()
         return [self._running[spec] for spec in specs]
 
-    def stop(self, *specs):
+    def start(self, *specs):
+        idle = [spec for spec in self._running if spec not in specs]
+        while idle and len(idle) + len(specs) > MAX_RUNNING:
+            self.stop(idle.pop(0))
         for spec in specs:
-            if server := self._running.pop(spec, None):
-                server.stop()
+            self._running[spec] = self._running.pop(spec, None) or Server(
+                spec, self._new_directory(str(spec)), random_model=self._random_model
+            )
+
+    def _random_model(self, name):
+        if name not in self._models:
+            self._models[name] = self._new_directory(name)
+            models.save(name, self._models[name])
+        return self._models[name]
+
+    def stop(self, *specs):
+        servers = [self._running.pop(spec) for spec in specs if spec in self._running]
+        with ThreadPoolExecutor(MAX_RUNNING) as pool:
+            list(pool.map(Server.stop, servers))
 
     def __enter__(self):
         # Servers have sessions of their own, so they must be stopped however this run ends.

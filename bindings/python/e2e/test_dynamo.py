@@ -1,4 +1,4 @@
-"""A frontend, prefill workers and one strict CPU decode worker under Dynamo, in fp16 with blocks of 64."""
+"""A frontend, prefill workers and a strict CPU decode worker under Dynamo, started by the launch script."""
 
 import contextlib
 import re
@@ -10,12 +10,15 @@ from client import answer_of
 from dynamo_fleet import Deployment
 from oracle import PROMPT, SHARING_A_PREFIX, cpu_prefill, decoder, gpu_prefill
 
-GPU, CPU = (replace(spec("fp16"), kvpack="strict") for spec in (gpu_prefill, cpu_prefill))
+import kvpack
+
+GPU = replace(gpu_prefill("bf16"), kvpack="strict", sends="plain")
+CPU = replace(cpu_prefill("bf16"), kvpack="strict")
 
 
 @pytest.fixture(scope="module")
 def expected(fleet, oracle):
-    answers = oracle("fp16")
+    answers = oracle("bf16")
     fleet.close()
     return answers
 
@@ -28,7 +31,7 @@ def dynamo(expected, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(dynamo):
-    return dynamo.start(decoder("fp16", "strict"))[0]
+    return dynamo.start(decoder("bf16", "strict"))[0]
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_plain_prefill_and_a_prefix_cache_hit(dynamo, server, prefill, expected)
             assert_answers(dynamo.post(prompt, salt="shared"), answer)
     assert tokens_converted(calls) == [len(PROMPT), len(SHARING_A_PREFIX[0]), len(SHARING_A_PREFIX[1]) - 128]
 
-    for worker, layout in [(gpu, "plain"), (server, "vec")]:
+    for worker, layout in [(gpu, "plain"), (server, kvpack.vllm_layout("bf16", block_size=64, key_dim=64))]:
         assert len(re.findall(r"kvpack \S+ is loaded: mode strict", worker.log)) == 1
         assert worker.metric("kvpack_info", mode="strict", layout=layout) == 1
     assert (
@@ -74,6 +77,8 @@ def test_plain_prefill_and_a_prefix_cache_hit(dynamo, server, prefill, expected)
         >= 3
     )
     assert server.metric("kvpack_converted_bytes_total") > 0
+    assert "fills the host buffer" in gpu.log
+    assert "kv_both" not in gpu.log + server.log
 
 
 def test_mixed_fleet(dynamo, server, prefill, expected):
@@ -107,9 +112,9 @@ def test_a_ticket_is_checked_on_its_way_through_the_router(dynamo, server, prefi
 
 
 def test_refusal(dynamo, server, prefill):
-    prefill(replace(GPU, dtype="bf16"))
+    prefill(replace(GPU, dtype="fp16"))
     server.wait_until(lambda: server.metric("kvpack_refused_requests_total", reason="dtype") > 0)
     before = server.metric("kvpack_refused_requests_total", reason="dtype")
     assert [dynamo.post(PROMPT).status_code for _ in range(3)] == [500] * 3
     server.wait_until(lambda: server.metric("kvpack_refused_requests_total", reason="dtype") == before + 3)
-    assert server.log.count("they hold bfloat16, not float16") == 1
+    assert server.log.count("they hold float16, not bfloat16") == 1

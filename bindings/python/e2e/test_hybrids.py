@@ -1,50 +1,23 @@
-"""Tiny random models with a hybrid cache. Their text means nothing, so their logprobs are the evidence."""
+"""Tiny random models with a hybrid cache, through the stand-in's host buffer."""
 
 from dataclasses import replace
 
 import pytest
-import torch
-import transformers
-from client import answer_of, ask, decode, hand_off, prefill, prompt, tokenizer
+from client import answer_of, ask, decode, hand_off, prefill
+from models import WINDOW
+from models import random_prompt as prompt
 from oracle import cpu_prefill, decoder, gpu_prefill
-
-# Large weights make attention sharp, so that a misplaced key changes the result.
-SMALL = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 49152, "initializer_range": 0.2}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048}
-WINDOW = 150
-GEMMA = transformers.Gemma3TextConfig(
-    **SMALL,
-    head_dim=64,
-    num_hidden_layers=6,
-    sliding_window=WINDOW,
-    layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 2,
-)
-MAMBA = transformers.GraniteMoeHybridConfig(
-    **SMALL,
-    num_hidden_layers=4,
-    layer_types=["mamba", "attention"] * 2,
-    num_local_experts=0,
-    num_experts_per_tok=0,
-    shared_intermediate_size=128,
-    position_embedding_type="rope",
-    mamba_n_heads=8,
-    mamba_d_head=32,
-    mamba_d_state=16,
-)
 
 
 @pytest.fixture
-def servers(fleet, tmp_path):
+def servers(fleet):
     """A stock CPU prefill server, a GPU one, a stock decoder and a strict one."""
 
-    def start(config, **of_prefill):
-        torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-        tokenizer().save_pretrained(tmp_path)
+    def start(model, **of_prefill):
         cpu = replace(cpu_prefill("bf16"), **of_prefill)
-        gpu = replace(gpu_prefill("bf16"), kvpack="strict", **of_prefill)
+        gpu = replace(gpu_prefill("bf16"), kvpack="strict", sends="plain", **of_prefill)
         specs = cpu, gpu, decoder("bf16", "off"), decoder("bf16", "strict")
-        return fleet(*(replace(spec, model=str(tmp_path)) for spec in specs))
+        return fleet(*(replace(spec, model=model) for spec in specs))
 
     fleet.close()
     yield start
@@ -66,7 +39,7 @@ def check_against_the_oracle(cpu, gpu, stock, server, lengths):
 
 
 def test_sliding_window(servers):
-    cpu, gpu, stock, server = servers(GEMMA)
+    cpu, gpu, stock, server = servers("window")
     with server.witnessed("calls") as calls:
         check_against_the_oracle(cpu, gpu, stock, server, [97, WINDOW, 256, 467, 520])
     # One call for each of three groups. Of 467 tokens a window keeps those from 256 on, and 520 hit 448.
@@ -87,10 +60,25 @@ def test_sliding_window(servers):
 
 def test_mamba(servers):
     # vLLM 0.32's CPU prefill fails on the states that a prefix cache keeps. The decoders have one.
-    cpu, gpu, stock, server = servers(MAMBA, caches_prefixes=False)
+    cpu, gpu, stock, server = servers("mamba", caches_prefixes=False)
     check_against_the_oracle(cpu, gpu, stock, server, [97, 129, 481, 520])
     assert hand_off(cpu, server, prompt(97)).status_code == 500
     assert "it names only the backend of its recurrent layers" in server.log
 
     # Stock vLLM takes the GPU for a CPU, and answers with HTTP 200.
     assert ask(gpu, stock, prompt(97)) != ask(cpu, stock, prompt(97))
+
+
+def test_gdn(servers, fleet):
+    cpu, gpu, stock, server = servers("gdn", caches_prefixes=False)
+    check_against_the_oracle(cpu, gpu, stock, server, [97, 129, 385, 520])
+    assert server.metric("prefix_cache_hits_total") == 384
+    expected = ask(cpu, stock, prompt(97))
+    assert ask(gpu, stock, prompt(97)) != expected
+    with server.switched_on("skip-state"):
+        assert ask(gpu, server, prompt(97)).logprobs[0] != pytest.approx(expected.logprobs[0], abs=0.1)
+
+    # Each of two ranks takes one head, and they sum in another order than the oracle does.
+    fleet.stop(cpu.spec, stock.spec, server.spec)
+    _, two_ranks = fleet(gpu.spec, replace(server.spec, ranks=2))
+    assert ask(gpu, two_ranks, prompt(97)).logprobs[0] == pytest.approx(expected.logprobs[0], abs=0.1)

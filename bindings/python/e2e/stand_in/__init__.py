@@ -13,6 +13,15 @@ def switched_on(name):
 
 
 def register():
+    import sleepy_nixl
+    from vllm.platforms import current_platform
+
+    sleepy_nixl.install()
+    if current_platform.is_cpu():  # a real GPU's server is otherwise left as it is
+        register_on_a_cpu()
+
+
+def register_on_a_cpu():
     from vllm.platforms.cpu import CpuPlatform
 
     from . import emulation, witness
@@ -22,6 +31,7 @@ def register():
     if layout == "plain":
         backend = "stand_in.emulation.GpuStyleBackend"
         CpuPlatform.get_attn_backend_cls = classmethod(lambda *_, **__: backend)
+        emulation.hold_gdn_state_as_a_gpu_does()
 
     if os.environ.get("STAND_IN_HOST_BUFFER"):
         import stand_in_device
@@ -39,22 +49,25 @@ def register():
 
         CpuPlatform.pack_kv_cache = classmethod(pack_kv_cache)
     else:
+        skip_conversions_on_request()
         witness.watch("pack")
         witness.watch("convert")
         witness.watch_the_ledger()
     witness.time_the_worker()
 
-    share_the_machine(CpuPlatform)
-
-
-def share_the_machine(platform):
-    """vLLM and NIXL each expect a machine of their own."""
-    import sleepy_nixl
-
-    sleepy_nixl.install()
-
     # The connector pins every server's main thread to the machine's last core, which on two cores is also
     # the only other OpenMP thread's. A bound server is still pinned, to its first core.
     cores = os.environ["VLLM_CPU_OMP_THREADS_BIND"]
     reserved = [] if cores == "nobind" else [[int(cores.split(",")[0])]]
-    platform.discover_numa_topology = classmethod(lambda cls: reserved)
+    CpuPlatform.discover_numa_topology = classmethod(lambda cls: reserved)
+
+
+def skip_conversions_on_request():
+    """Shows what a wrong cache would answer."""
+    from kvpack.vllm._handoff import conversion
+
+    def skip(kind, switch, run):
+        kind.run = lambda *args: 0 if switched_on(switch) else run(*args)
+
+    skip(conversion._Call, "skip-attention", conversion._Call.run)
+    skip(conversion._Transpose, "skip-state", conversion._Transpose.run)

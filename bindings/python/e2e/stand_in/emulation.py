@@ -4,9 +4,13 @@ Writes follow the layout's formula. Attention runs vLLM's real kernel over a pri
 """
 
 import functools
+from types import SimpleNamespace
 
 import torch
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backends import cpu_attn
+
+from kvpack.vllm._adapter import state as adapter
 
 from . import switched_on
 
@@ -102,3 +106,24 @@ def install(layout):
     )
     cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)
     cpu_attn._get_attn_isa = lambda dtype, block_size, dim, *_: native_isa(dtype, block_size, dim)
+
+
+def hold_gdn_state_as_a_gpu_does():
+    """Each matrix is transposed for the time in which one of vLLM's CPU ops has it."""
+
+    def wrap(name, pool):
+        def op(**arguments):
+            state, slots = arguments[pool], arguments["initial_state_indices"].long()
+            state[slots] = state[slots].mT
+            result = native(**arguments)
+            if (checkpoints := arguments.get("checkpoint_slots")) is not None:
+                slots = torch.cat([slots, checkpoints[arguments["checkpoint_offsets"] > 0]])
+            state[slots] = state[slots].mT
+            return result
+
+        native = getattr(gdn_attention.ops, name)
+        setattr(gdn_attention.ops, name, op)
+
+    wrap("chunk_gated_delta_rule_cpu", "initial_state")
+    wrap("fused_sigmoid_gating_delta_rule_update_cpu", "initial_state_source")
+    adapter.current_platform = SimpleNamespace(is_cpu=lambda: False)

@@ -1,0 +1,106 @@
+"""The time to the first token after a hand-off from a real GPU, and the stall in another request's stream."""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+
+import requests
+from client import answer_of, decode, prefill
+from fleet import GPU_PYTHON, Spec, on_a_gpu
+from models import random_prompt
+from timing import cpu_name, milliseconds, preload_tcmalloc, run
+
+MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
+OPTIONS = {"model": MODEL, "max_tokens": 9216, "chunk": 2048, "cache_mib": 3072, "is_timed": True}
+CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
+QUIET_TOKENS = 8
+
+
+def first_token(source, decoder, tokens):
+    """The answer, and the seconds that the prefill server and the decoder took."""
+    start = time.perf_counter()
+    ticket = prefill(source, tokens) if decoder else None
+    middle = time.perf_counter()
+    answer = answer_of(decode(decoder or source, tokens, ticket, max_tokens=1))
+    return answer, middle - start, time.perf_counter() - middle
+
+
+def gaps(source, decoder, tokens):
+    """Between another request's tokens on the decoder: the usual one, and the longest during a hand-off."""
+    arrivals, is_over = [], threading.Event()
+    body = {"prompt": random_prompt(16), "max_tokens": 4096, "ignore_eos": True, "temperature": 0}
+    body |= {"stream": True, "return_token_ids": True}
+
+    def listen():
+        with requests.post(f"{decoder.url}/v1/completions", json=body, stream=True, timeout=600) as reply:
+            lines = filter(None, reply.iter_lines(chunk_size=None))
+            arrivals.extend(
+                time.perf_counter() for _ in itertools.takewhile(lambda _: not is_over.is_set(), lines)
+            )
+
+    def wait_for(count):
+        while len(arrivals) < count:
+            assert listener.is_alive(), "the other request ended early"
+            time.sleep(0.005)
+
+    (listener := threading.Thread(target=listen, daemon=True)).start()
+    wait_for(QUIET_TOKENS + 1)
+    first_token(source, decoder, tokens)
+    wait_for(len(arrivals) + 2)
+    is_over.set()
+    listener.join()
+    between = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
+    return statistics.median(between[:QUIET_TOKENS]), max(between[QUIET_TOKENS:])
+
+
+def measure(source, decoder, seed):
+    """The answers, and each figure in seconds, by the prompt's length."""
+    answers, figures = [], {}
+    for length in LENGTHS:
+        tokens = random_prompt(length, seed)
+        answer, *halves = first_token(source, decoder, tokens)
+        *_, alone = first_token(source, None, tokens)
+        answers.append(answer)
+        figures[length] = [alone, *halves, sum(halves), *gaps(source, decoder, tokens)]
+    return answers, figures
+
+
+def main(fleet):
+    preload_tcmalloc()
+    modes = {"stock vLLM": "off", "kvpack": "strict"}
+    specs = [
+        (on_a_gpu("bf16", mode, **OPTIONS), Spec("decode", "bf16", mode, cores=CORES, **OPTIONS))
+        for mode in modes.values()
+    ]
+    servers = fleet(*itertools.chain(*specs))
+    pairs, records = dict(zip(modes, (servers[:2], servers[2:]), strict=True)), defaultdict(list)
+    for seed in range(1 + ROUNDS):  # the first has the handshake and the compilations, and is not counted
+        answers = []
+        for (name, pair), others in zip(pairs.items(), reversed(pairs.values()), strict=True):
+            with others[0].paused(), others[1].paused():  # NIXL's threads spin even when idle
+                own, figures = measure(*pair, seed)
+            answers.append(own)
+            for length in LENGTHS if seed else ():
+                records[length, name].append(figures[length])
+        if answers[0] != answers[1]:
+            sys.exit(f"the decoders disagree: {answers}")
+    handed_off = 2 * len(LENGTHS) * (1 + ROUNDS)
+    servers[3].wait_until(lambda: servers[3].metric("kvpack_converted_requests_total") == handed_off)
+
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else "A stand-in for a GPU"
+    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}; UCX_TLS={specs[0][0].environment()['UCX_TLS']}.")
+    print(f"Milliseconds: median (least) of {ROUNDS}.")
+    print("| tokens | servers | the GPU alone | prefill | decode | first token | usual gap | longest gap |")
+    for length, name in itertools.product(LENGTHS, pairs):
+        columns = (milliseconds(each, digits=0) for each in zip(*records[length, name], strict=True))
+        print("|", " | ".join([str(length), name, *columns]), "|")
+
+
+if __name__ == "__main__":
+    run(main)
