@@ -15,9 +15,10 @@ from process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
-MAX_RUNNING = max(5, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (4 << 30))
 # The interpreter of a GPU build of vLLM, if the run has a real GPU.
 GPU_PYTHON = os.environ.get("KVPACK_GPU_PYTHON")
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MAX_RUNNING = max(5, MEMORY // (4 << 30)) if GPU_PYTHON else 5
 
 
 def model_folder():

@@ -171,7 +171,8 @@ def test_sliding_window(started):
     check_against_the_gpu(*started, list(map(random_prompt, (97, WINDOW + 63, 1300, 1500))))
 
 
-@servers(*pair("bf16", model="mamba"))
+# The stand-in runs vLLM's CPU prefill, which fails on the states that a prefix cache keeps.
+@servers(replace(GPU, model="mamba", caches_prefixes=bool(GPU_PYTHON)), replace(DECODER, model="mamba"))
 def test_mamba(started):
     check_against_the_gpu(*started, list(map(random_prompt, (97, 1025, 1500))))
 

@@ -126,4 +126,4 @@ def hold_gdn_state_as_a_gpu_does():
 
     wrap("chunk_gated_delta_rule_cpu", "initial_state")
     wrap("fused_sigmoid_gating_delta_rule_update_cpu", "initial_state_source")
-    adapter.current_platform = SimpleNamespace(is_cpu=lambda: False)
+    adapter.current_platform = SimpleNamespace(is_cpu=lambda: False, device_name="cuda")

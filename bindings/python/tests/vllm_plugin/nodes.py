@@ -83,6 +83,7 @@ class Node:
         kv_cache_dtype="auto",
         ranks=1,
         order="LBHNC",
+        device=None,
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -109,6 +110,8 @@ class Node:
         if shared_layer:
             self.caches["layers.9.attn"] = self.caches["layers.0.attn"]
 
+        device = device or ("cpu" if backend == "CPU_ATTN" else "cuda")
+        platform = {"device_name": device, "is_cpu": lambda: device == "cpu"}
         reservation = reserve_port()
         port = str(reservation.getsockname()[1])
         environment = LOOPBACK | {"KVPACK_VLLM": kvpack, "VLLM_NIXL_SIDE_CHANNEL_PORT": port}
@@ -122,7 +125,7 @@ class Node:
                 get_tensor_model_parallel_rank=lambda: len(self.workers),
                 get_tensor_model_parallel_world_size=lambda: ranks,
             ),
-            mock.patch("kvpack.vllm._adapter.state.current_platform", is_cpu=lambda: backend == "CPU_ATTN"),
+            mock.patch("kvpack.vllm._adapter.state.current_platform", **platform),
             configs.set_current_vllm_config(config),
             stand_in_host_buffer.installed() if host_buffer else contextlib.nullcontext(),
         ):

@@ -76,7 +76,7 @@ def test_vllm_alone_copies_the_blocks_of_all_groups(node):
     assert copies == [(9, 3)]  # layers and blocks
 
 
-@pytest.mark.skipif(RELEASE >= (0, 35), reason="this vLLM pairs a peer's memory by layer")
+@pytest.mark.skipif(RELEASE >= (0, 34), reason="this vLLM pairs a peer's memory by layer")
 def test_vllm_alone_cannot_send_a_sliding_window_hybrid_through_a_host_buffer(node, log):
     assert hand_off(node(**BUFFERED | {"kvpack": "off"}, **GEMMA), node(**GEMMA), "plain") is None
     assert "Number of KV layers must match" in log.text

@@ -83,6 +83,16 @@ def test_a_page_that_holds_anything_unknown_is_refused(node, log, change, dtype)
     assert hand_off(node(**layers), decoder, "native")
 
 
+@pytest.mark.parametrize(
+    ("peer", "doubt"), [({"device": "xpu"}, "xpu"), ({"unsaid": "kvpack_device"}, "which it does not name")]
+)
+def test_a_device_whose_order_is_unconfirmed_is_taken_on_trust(node, log, peer, doubt):
+    source, decoder = node(**ANNOUNCING_GPU, **GDN, **peer), node(**GDN)
+    assert hybrid_is_right(decoder, hand_off(source, decoder, "plain"), 97, is_transposed=True)
+    assert f"its device, {doubt}, may hold GDN state unlike CUDA" in log.text
+    assert hand_off(source, node(**GDN, kvpack="strict"), "plain") is None
+
+
 def test_an_op_that_cannot_be_asked_is_not_guessed(node, monkeypatch, log):
     monkeypatch.setattr(state, "_gdn_op_transposes", lambda: None)
     assert hand_off(node(**ANNOUNCING_GPU, **GDN), node(**GDN), "plain") is None

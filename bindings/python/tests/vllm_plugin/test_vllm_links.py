@@ -1,5 +1,7 @@
 """Peers that NIXL cannot read: ranks that it cannot join, and GPU memory that the link cannot reach."""
 
+from unittest import mock
+
 import pytest
 from caches import PAIRS_SHARDS
 from hand_offs import ANNOUNCING_GPU, GPU, MAMBA, hand_off, hybrid_is_right, is_right, metrics
@@ -57,10 +59,11 @@ def break_the_link(monkeypatch):
     decode = handshake.decode
     monkeypatch.setattr(handshake, "decode", lambda payload: decode(payload) | {"region_mem_types": ["VRAM"]})
 
-    def fail(*_):
-        raise RuntimeError("NIXL_ERR_BACKEND")
+    def fail(node, call, kind=RuntimeError):
+        failing = mock.Mock(side_effect=kind("NIXL_ERR_BACKEND"))
+        monkeypatch.setattr(node.worker.connector_worker.nixl_wrapper, call, failing)
 
-    return lambda node, call: monkeypatch.setattr(node.worker.connector_worker.nixl_wrapper, call, fail)
+    return fail
 
 
 @pytest.mark.parametrize("mode", ["on", "hook"])
@@ -72,10 +75,12 @@ def test_gpu_memory_that_cannot_be_read(node, log, break_the_link, call, mode):
     assert_one_line(log, decoder, "memory", "NIXL_ERR_BACKEND", '"kv_buffer_device": "cpu"')
 
 
-def test_a_link_that_has_worked_is_not_blamed(node, log, break_the_link):
+@pytest.mark.parametrize(("has_worked", "error"), [(True, RuntimeError), (False, AssertionError)])
+def test_the_link_is_not_blamed_once_it_has_worked_or_for_a_bug(node, log, break_the_link, has_worked, error):
     source, decoder = node(**GPU), node()
-    assert is_right(hand_off(source, decoder, "plain", 30), 30)
-    break_the_link(decoder, "transfer")
+    if has_worked:
+        assert is_right(hand_off(source, decoder, "plain", 30), 30)
+    break_the_link(decoder, "transfer", error)
     assert hand_off(source, decoder, "plain") is None
     assert "kvpack refuses" not in log.text
     assert "NIXL transfer failure" in log.text

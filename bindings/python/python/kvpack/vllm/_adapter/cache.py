@@ -60,6 +60,7 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
         layers={name: _form(config, name, caches[name], name in even) for name in packed},
         backends=backends,
         states={name: state.describe(*layer, backends[name]) for name, layer in recurrent.items()},
+        device=state.device(),
         settings=settings,
         caches=caches,
         groups=groups,

@@ -21,7 +21,7 @@ _Side = TypeVar("_Side", bound=Side)
 def announce(payload: Any, own: Side, packed_on_the_way: dict[str, Form]) -> None:
     """vLLM skips fields that it does not know, so a peer without kvpack is not disturbed."""
     agent = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-    agent |= {f"kvpack_{name}": getattr(own, name) for name in ("dtypes", *_BY_LAYER)}
+    agent |= {f"kvpack_{name}": getattr(own, name) for name in ("dtypes", "device", *_BY_LAYER)}
     if packed_on_the_way:
         agent["kvpack_layers"] = packed_on_the_way
         agent["kv_cache_layout"] = agent["kv_cache_layout"].removesuffix(_PACKED_MARK) + _PACKED_MARK
@@ -82,7 +82,7 @@ def with_kvpacks_fields(peer: Side, ranks: list[dict[str, Any]]) -> Side:
     is_packed = ranks[0].get("kv_cache_layout", "").endswith(_PACKED_MARK)
     if (is_packed or CPU_BACKEND in added["backends"].values()) and not added["layers"]:
         raise Refusal(peer, "layout", "they are packed, but it does not say how", "restart it")
-    dtypes = ranks[0].get("kvpack_dtypes")
+    dtypes, added["device"] = ranks[0].get("kvpack_dtypes"), str(ranks[0].get("kvpack_device", ""))
     return replace(peer, runs_kvpack=bool(dtypes), dtypes=dtypes and (dtypes[0], dtypes[1]), **added)
 
 

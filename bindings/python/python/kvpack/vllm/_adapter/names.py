@@ -102,6 +102,10 @@ class HostBuffer(Names, at=_WORKER):
     copy_blocks: Any  # the platform's copy, once it is set
 
 
+class Syncs(Names, at="vllm.utils.gpu_sync_debug"):
+    gpu_sync_allowed: Callable[[], Any]  # outside which VLLM_GPU_SYNC_CHECK reports a wait for the GPU
+
+
 class Saves(Names, at=_SCHEDULER):
     _reqs_need_save: dict[str, Any]  # the requests whose blocks go to a host buffer
     get_exchange_clipped_blocks: Callable[[_Blocks, bool], _Blocks]

@@ -14,6 +14,10 @@ from .._handoff.sides import CPU_ORDER, element_type
 _GDN_LAYER = "QwenGatedDeltaNetAttention"
 
 
+def device() -> str:
+    return str(current_platform.device_name)
+
+
 def describe(layer: Any, spec: Any, backend: str) -> str:
     # Tensor parallelism divides the first axes. Speculative decoding widens the convolution's.
     shapes = " and ".join(str(list(shape[1:])) for shape in spec.shapes)

@@ -3,7 +3,7 @@
 The bug: a hybrid cache's groups share memory, pad their pages and may count blocks in different units. vLLM
 gives each layer an unpadded buffer of its own, which matches no peer or stops the server. It also copies the
 blocks of all groups in every layer, and so one group's stale bytes over another's.
-Releases: 0.31 to 0.35 for the buffer, 0.31 to 0.34 for the copy to the device, and all for the copy from it.
+Releases: 0.31 to 0.35 for the buffer, 0.31 to 0.33 for the copy to the device, and all for the copy from it.
 This file can go when `test_vllm_alone_copies_the_blocks_of_all_groups` fails on the oldest supported release.
 The allocation then stays, since it is smaller than vLLM's.
 """
@@ -20,6 +20,7 @@ from .._handoff.sides import Group
 def install(worker: names.HostBuffer, caches: dict[str, Any], groups: list[Group]) -> None:
     """Before the caches are registered."""
     names.Copy.of(), names.StepSaves.of(pkgutil.resolve_name(names.StepSaves.at)())
+    syncs = names.Syncs.of()
     if not worker.use_host_buffer:
         return
     # vLLM chooses the order inside a page.
@@ -31,7 +32,8 @@ def install(worker: names.HostBuffer, caches: dict[str, Any], groups: list[Group
         for index, group in enumerate(groups):
             if blocks := [block for each in requests for block in each.local_physical_block_ids[index]]:
                 layers = {name: sources[name] for name in group.layers if name in sources}
-                worker.copy_blocks(layers, destinations, blocks, blocks, direction)
+                with syncs.gpu_sync_allowed():
+                    worker.copy_blocks(layers, destinations, blocks, blocks, direction)
 
     def save(step: Any) -> None:
         # vLLM's own method is left only to work out the ids of each group's kernel.

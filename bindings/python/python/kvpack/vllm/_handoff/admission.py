@@ -10,6 +10,8 @@ from .sides import CPU_BACKEND, CPU_ORDER, Form, Refusal, Server, Side, element_
 
 _GPU_LAYOUTS = ("plain", "rocm")
 _OWN_ORDER = {"ROCM_ATTN", "B12X"}
+# CUDA and ROCm run the same Triton kernels, and a CPU says what it holds. Others have kernels of their own.
+_KNOWN_GDN_ORDER = ("cpu", "cuda", "rocm")
 _INSTALL = "install this release of kvpack on it"
 LET_CONVERT = "let kvpack convert them: its lines at startup say why it does not"
 _SAME_STATE = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
@@ -187,6 +189,9 @@ class Admission:
             cause = f"its recurrent state is {form}, and kvpack does not know this server's order for that"
             remedy = "run both on the same kind of device and dtype, or for a GDN model turn ReplaySSM off"
             raise Refusal(peer, "state", cause, remedy)
+        if name in own.matrices and not form.endswith(CPU_ORDER) and peer.device not in _KNOWN_GDN_ORDER:
+            doubt = f"its device, {peer.device or 'which it does not name'}, may hold GDN state unlike CUDA"
+            self._trust("state", doubt, "prefill on CUDA or ROCm" if peer.device else _INSTALL)
         if theirs != ours:
             if not self._converts:
                 raise Refusal(

@@ -73,9 +73,11 @@ class Receiver:
 
     def explain_failure(self, request: str, error: object) -> bool:
         """Gives whether kvpack will say why a read has failed. Only a read shows what a link can carry."""
+        if isinstance(error, AssertionError | LookupError | TypeError | ValueError):  # not the link's fault
+            return False
         load = self.loads.get(request)
         if peer := load and self._unproven.get(load.engine_id):
-            cause = f"no read of its GPU memory has worked ({error}), and over TCP none can without CUDA here"
+            cause = f"no read of its GPU memory has worked ({error!r}); over TCP none can without CUDA here"
             remedy = 'put "kv_buffer_device": "cpu" in its --kv-transfer-config'
             self._paired[request] = Refusal(peer, "memory", cause, remedy)
         return bool(peer)

@@ -57,6 +57,7 @@ class Side:
     layers: dict[str, Form] = field(default_factory=dict)  # only the packed ones
     backends: dict[str, str] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # in words that differ if the bytes or dtypes do
+    device: str = ""  # as vLLM names its platform: "cpu", "cuda", "rocm", "xpu" and so on
 
 
 @dataclass(frozen=True, kw_only=True)
