@@ -95,6 +95,7 @@ class Spec:
             "OMP_NUM_THREADS": "1",
             "OMP_WAIT_POLICY": "passive",  # so that a thread's CPU time is work, not waiting
             "VLLM_CPU_ATTN_SPLIT_KV": "0",  # so that sums do not depend on the thread count
+            "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # tuning a GDN model's kernels takes minutes
         }
         return {
             "KVPACK_VLLM": self.kvpack,
@@ -102,6 +103,8 @@ class Spec:
             "STAND_IN_HOST_BUFFER": self.sends,
             **(on_a_cpu if self.device == "cpu" else {}),
             **({} if self.is_timed else among_others),
+            # Even an eager server compiles what ranks its logprobs, which takes half a minute.
+            **({"TORCH_COMPILE_DISABLE": "1"} if GPU_PYTHON else {}),
             "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_LOOPBACK_IP": "127.0.0.1",
@@ -126,7 +129,7 @@ class Server(Process):
         super().__init__(directory, port)
         self.spec, self.side_channel, self._random_model = spec, self.reserve_port(side_channel), random_model
         if spec.emulate or not spec.is_timed:
-            self._declare_stand_in()
+            self.declare("stand_in", entry_points="[vllm.general_plugins]\nstand_in = stand_in:register\n")
         here = Path(__file__).parent
         paths = [directory, here, here.parent / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = spec.environment() | {
@@ -142,12 +145,12 @@ class Server(Process):
         flags = [f"--port={self.port}", *self.spec.deployment(self._random_model), *self.spec.limits()]
         self.start([*command, *flags], environment)
 
-    def _declare_stand_in(self):
-        """Gives the plugin an entry point that only this server sees."""
-        info = self.directory / "stand_in-0.dist-info"
+    def declare(self, package, version="0", entry_points=""):
+        """Makes a package count as installed, for this server only."""
+        info = self.directory / f"{package}-{version}.dist-info"
         info.mkdir()
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stand_in\nVersion: 0\n")
-        (info / "entry_points.txt").write_text("[vllm.general_plugins]\nstand_in = stand_in:register\n")
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
+        (info / "entry_points.txt").write_text(entry_points)
 
     @contextlib.contextmanager
     def switched_on(self, name):

@@ -16,6 +16,7 @@ from models import WINDOW, random_prompt
 
 # In nats. The devices round differently, and in fp8 a GPU quantises its queries too.
 TOLERANCE, FP8_TOLERANCE = 0.15, 0.4
+MAMBA_TOLERANCE = 0.06  # that model depends less on its attention
 HAS_AMX = torch.cpu._is_amx_tile_supported()
 servers = pytest.mark.servers
 needs_a_gpu = pytest.mark.skipif(not GPU_PYTHON, reason="the stand-in has no GPU memory")
@@ -174,7 +175,7 @@ def test_sliding_window(started):
 # The stand-in runs vLLM's CPU prefill, which fails on the states that a prefix cache keeps.
 @servers(replace(GPU, model="mamba", caches_prefixes=bool(GPU_PYTHON)), replace(DECODER, model="mamba"))
 def test_mamba(started):
-    check_against_the_gpu(*started, list(map(random_prompt, (97, 1025, 1500))))
+    check_against_the_gpu(*started, list(map(random_prompt, (97, 1025, 1500))), MAMBA_TOLERANCE)
 
 
 @servers(*GDN, replace(GDN[1], kvpack="off"))

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import vllm
 from fleet import Server, Spec
 from process import Process
 
@@ -31,6 +32,8 @@ class Line(Server):
     def launch(self, environment):
         for name in ("KVPACK_VLLM", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_SSM_CONV_STATE_LAYOUT"):
             del environment[name]  # the line must set what it needs
+        # `vllm serve` looks its package up by name, and the third party's CPU wheel has another.
+        self.declare("vllm", f"{vllm.__version__.partition('+')[0]}+cpu")
         # The stand-in's attention cannot be compiled.
         environment |= {"PATH": f"{self._tools}:{os.environ['PATH']}", "TORCH_COMPILE_DISABLE": "1"}
         self.start(["sh", "-c", self._line], environment)
@@ -41,9 +44,9 @@ def tools(tmp_path):
     """A folder with the page's two programs."""
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
     subprocess.run([*pip, f"--target={tmp_path}", "vllm-router==0.1.17"], check=True)
-    vllm = tmp_path / "bin" / "vllm"
-    vllm.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m vllm.entrypoints.cli.main "$@"\n')
-    vllm.chmod(0o755)
+    program = tmp_path / "bin" / "vllm"
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m vllm.entrypoints.cli.main "$@"\n')
+    program.chmod(0o755)
     return tmp_path / "bin"
 
 

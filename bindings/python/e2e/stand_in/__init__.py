@@ -22,10 +22,12 @@ def register():
 
 
 def register_on_a_cpu():
+    import torch
     from vllm.platforms.cpu import CpuPlatform
 
     from . import emulation, witness
 
+    torch.cpu._init_amx()  # vLLM leaves asking Linux to oneDNN, which ops that were built here lack
     if layout := os.environ.get("STAND_IN_LAYOUT"):
         emulation.install(layout)
     if layout == "plain":

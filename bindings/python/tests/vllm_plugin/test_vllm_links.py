@@ -62,6 +62,7 @@ def break_the_link(monkeypatch):
     def fail(node, call, kind=RuntimeError):
         failing = mock.Mock(side_effect=kind("NIXL_ERR_BACKEND"))
         monkeypatch.setattr(node.worker.connector_worker.nixl_wrapper, call, failing)
+        return failing
 
     return fail
 
@@ -72,6 +73,11 @@ def test_gpu_memory_that_cannot_be_read(node, log, break_the_link, call, mode):
     source, decoder = node(**GPU), node(kvpack=mode)
     break_the_link(decoder, call)
     assert [hand_off(source, decoder, "plain") for _ in range(2)] == [None] * 2
+    # UCX has dropped the connection, and vLLM's API server has the peer told that the request is over.
+    notify = break_the_link(decoder, "send_notif")
+    decoder.abort(decoder.submit(97, source.prefill(97, lambda *_: None)))
+    decoder.step()
+    notify.assert_called_once()
     assert_one_line(log, decoder, "memory", "NIXL_ERR_BACKEND", '"kv_buffer_device": "cpu"')
 
 

@@ -55,7 +55,10 @@ def quiet_refusals(worker: names.Failures, receiver: Receiver) -> None:
         error, is_read = call.get("error"), call.get("failure_type") in _FAILED_READS
         if is_read and receiver.explain_failure(call.get("req_id", ""), error or call.get("xfer_state")):
             return
-        if not isinstance(error, Refusal):
+        # After a failed read vLLM tells the peer to free the blocks, over the link that has just broken.
+        if not (
+            isinstance(error, Refusal) or (not is_read and call.get("dst_engine_id") in receiver.refused)
+        ):
             stock(*args, **call)
 
     worker._log_failure = log_failure

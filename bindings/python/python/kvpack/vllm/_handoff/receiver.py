@@ -35,7 +35,7 @@ class Receiver:
     def __init__(self, own: Server, report: Report, converts: bool) -> None:
         self.own, self.report, self.converts, self._unconverted = own, report, converts, Unconverted(own)
         self.peers: dict[str, Conversion] = {}  # by engine
-        self._refused = OrderedDict[str, Refusal]()  # likewise
+        self.refused = OrderedDict[str, Refusal]()  # likewise
         # Likewise, each peer that sends from a GPU to this host, or None once a read has shown that it can.
         self._unproven = OrderedDict[str, Side | None]()
         self.loads: dict[str, Load] = {}  # by request
@@ -53,12 +53,12 @@ class Receiver:
         except Exception as error:
             self.peers.pop(engine_id, None)
             if isinstance(error, Refusal):
-                remember(self._refused, engine_id, error, limit=256)
+                remember(self.refused, engine_id, error, limit=256)
                 self.report.refusal(error, is_request=False)
             else:
-                self._refused.pop(engine_id, None)
+                self.refused.pop(engine_id, None)
             raise
-        self._refused.pop(engine_id, None)
+        self.refused.pop(engine_id, None)
         if self.own.is_cpu and admission.peer.in_gpu_memory:
             remember(self._unproven, engine_id, self._unproven.get(engine_id, admission.peer), limit=256)
         self.report.admission(admission.peer, str(self.peers.get(engine_id, "as they are")), admission.doubts)
@@ -76,24 +76,27 @@ class Receiver:
         if isinstance(error, AssertionError | LookupError | TypeError | ValueError):  # not the link's fault
             return False
         load = self.loads.get(request)
-        if peer := load and self._unproven.get(load.engine_id):
-            cause = f"no read of its GPU memory has worked ({error!r}); over TCP none can without CUDA here"
-            remedy = 'put "kv_buffer_device": "cpu" in its --kv-transfer-config'
-            self._paired[request] = Refusal(peer, "memory", cause, remedy)
-        return bool(peer)
+        if not (load and (peer := self._unproven.get(load.engine_id))):
+            return False
+        cause = f"no read of its GPU memory has worked ({error!r}); over TCP none can without CUDA here"
+        remedy = 'put "kv_buffer_device": "cpu" in its --kv-transfer-config'
+        self._paired[request] = refusal = Refusal(peer, "memory", cause, remedy)
+        remember(self.refused, load.engine_id, refusal, limit=256)
+        return True
 
     def finish(self, request: str, has_arrived: bool) -> bool:
         """Makes a load's blocks ready for attention, and gives whether they are."""
         load, paired = self.loads.pop(request, None), self._paired.get(request)
         if load and has_arrived and load.engine_id in self._unproven:
             self._unproven[load.engine_id] = None
+            self.refused.pop(load.engine_id, None)
         if load and has_arrived and self.converts:
             with self._failing_alone(request, paired.peer if paired else Side("a peer"), "convert"):
                 if not isinstance(paired, Conversion):
                     raise LookupError("vLLM read them without kvpack's knowledge")
                 start, written = time.perf_counter(), paired.run(load)
                 self.report.conversion(written, time.perf_counter() - start)
-        at_handshake = self._refused.get(load.engine_id) if load and not has_arrived else None
+        at_handshake = self.refused.get(load.engine_id) if load and not has_arrived else None
         outcome = self._paired.pop(request, at_handshake)
         if isinstance(outcome, Refusal):
             self.report.refusal(outcome, is_request=True)
