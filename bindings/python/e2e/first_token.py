@@ -80,6 +80,7 @@ def main(fleet):
     servers = fleet(*itertools.chain(*specs))
     pairs, records = dict(zip(modes, (servers[:2], servers[2:]), strict=True)), defaultdict(list)
     for seed in range(1 + ROUNDS):  # the first has the handshake and the compilations, and is not counted
+        print(f"round {seed} of {ROUNDS}", file=sys.stderr)
         answers = []
         for (name, pair), others in zip(pairs.items(), reversed(pairs.values()), strict=True):
             with others[0].paused(), others[1].paused():  # NIXL's threads spin even when idle
