@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,10 +71,10 @@ def test_a_step_saves_from_its_first_token_on_in_each_group(node):
 def test_vllm_alone_copies_the_blocks_of_all_groups(node):
     source, copies = node(**BUFFERED | {"kvpack": "off"}, **GEMMA), []
     source.worker.set_host_xfer_buffer_ops(
-        lambda layers, _, ids, *rest: copies.append((len(layers), len(ids)))
+        lambda layers, _, ids, *rest: copies.extend(itertools.product(layers, ids))
     )
     source.prefill(64, lambda *_: None)
-    assert copies == [(9, 3)]  # layers and blocks
+    assert len(set(copies)) == 9 * 3  # each of nine layers has only one of the three blocks
 
 
 @pytest.mark.skipif(RELEASE >= (0, 34), reason="this vLLM pairs a peer's memory by layer")

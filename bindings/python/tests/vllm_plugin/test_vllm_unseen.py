@@ -50,6 +50,7 @@ WITHOUT_NAMES = {
     names.Reads: {CONVERSION},
     names.Copy: {HOST_BUFFER},
     names.HostBuffer: {HOST_BUFFER},
+    names.Syncs: {HOST_BUFFER},
     names.Saves: {LOST_CHUNKS},
     names.StepSaves: {HOST_BUFFER, LOST_CHUNKS},
     names.Backoff: {WINDOW_EDGE},
