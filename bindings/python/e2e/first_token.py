@@ -1,5 +1,6 @@
 """The time to the first token after a hand-off from a real GPU, and the stall in another request's stream."""
 
+import contextlib
 import itertools
 import os
 import statistics
@@ -19,6 +20,11 @@ MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
 OPTIONS = {"model": MODEL, "max_tokens": 9216, "chunk": 2048, "cache_mib": 3072, "is_timed": True}
 CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
 QUIET_TOKENS = 8
+MODES = {
+    "stock vLLM": {"kvpack": "off"},
+    "kvpack through NIXL": {"kvpack": "strict"},
+    "kvpack on one host": {"kvpack": "strict", "settings": ("kvpack_same_host",)},
+}
 
 
 def first_token(source, decoder, tokens):
@@ -64,43 +70,63 @@ def measure(source, decoder, seed):
     for length in LENGTHS:
         tokens = random_prompt(length, seed)
         answer, *halves = first_token(source, decoder, tokens)
-        *_, alone = first_token(source, None, tokens)
+        *_, gpu_alone = first_token(source, None, tokens)
         answers.append(answer)
-        figures[length] = [alone, *halves, sum(halves), *gaps(source, decoder, tokens)]
+        figures[length] = [gpu_alone, *halves, sum(halves), *gaps(source, decoder, tokens)]
     return answers, figures
+
+
+def the_very_first(source, decoder):
+    """The seconds of the hand-off that includes the handshake, once each server has compiled what it needs."""
+    for length in LENGTHS:
+        first_token(source, None, random_prompt(length))
+    first_token(decoder, None, random_prompt(LENGTHS[0]))
+    return sum(first_token(source, decoder, random_prompt(LENGTHS[-1]))[1:])
+
+
+@contextlib.contextmanager
+def alone(pair, pairs):
+    """NIXL's threads spin even when idle."""
+    with contextlib.ExitStack() as stack:
+        for server in set(itertools.chain(*pairs.values())).difference(pair):
+            stack.enter_context(server.paused())
+        yield
 
 
 def main(fleet):
     preload_tcmalloc()
-    modes = {"stock vLLM": "off", "kvpack": "strict"}
-    specs = [
-        (on_a_gpu("bf16", mode, **OPTIONS), Spec("decode", "bf16", mode, cores=CORES, **OPTIONS))
-        for mode in modes.values()
-    ]
-    servers = fleet(*itertools.chain(*specs))
-    pairs, records = dict(zip(modes, (servers[:2], servers[2:]), strict=True)), defaultdict(list)
-    for seed in range(1 + ROUNDS):  # the first has the handshake and the compilations, and is not counted
+    os.environ.setdefault("UCX_TLS", "all")  # NIXL at its best on one host
+    specs = {
+        name: (on_a_gpu("bf16", **mode, **OPTIONS), Spec("decode", "bf16", cores=CORES, **mode, **OPTIONS))
+        for name, mode in MODES.items()
+    }
+    servers = iter(fleet(*itertools.chain(*specs.values())))
+    pairs, records, firsts = {name: (next(servers), next(servers)) for name in MODES}, defaultdict(list), []
+    for seed in range(1 + ROUNDS):  # the first is not counted
         print(f"round {seed} of {ROUNDS}", file=sys.stderr)
         answers = []
-        for (name, pair), others in zip(pairs.items(), reversed(pairs.values()), strict=True):
-            with others[0].paused(), others[1].paused():  # NIXL's threads spin even when idle
+        for name, pair in pairs.items():
+            with alone(pair, pairs):
+                firsts += [] if seed else [f"{name} {the_very_first(*pair) * 1e3:.0f}"]
                 own, figures = measure(*pair, seed)
             answers.append(own)
             for length in LENGTHS if seed else ():
                 records[length, name].append(figures[length])
-        if answers[0] != answers[1]:
+        if any(each != answers[0] for each in answers):
             sys.exit(f"the decoders disagree: {answers}")
-    handed_off = 2 * len(LENGTHS) * (1 + ROUNDS)
-    servers[3].wait_until(lambda: servers[3].metric("kvpack_converted_requests_total") == handed_off)
+    handed_off = 1 + 2 * len(LENGTHS) * (1 + ROUNDS)
+    for (_, decoder), way in zip(list(pairs.values())[1:], ("nixl", "shared_memory"), strict=True):
+        decoder.wait_for_metric(handed_off, "kvpack_peer_requests_total", way=way)
 
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else "A stand-in for a GPU"
-    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}; UCX_TLS={specs[0][0].environment()['UCX_TLS']}.")
+    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}; UCX_TLS={os.environ['UCX_TLS']}.")
     print(f"Milliseconds: median (least) of {ROUNDS}.")
     print("| tokens | servers | the GPU alone | prefill | decode | first token | usual gap | longest gap |")
     for length, name in itertools.product(LENGTHS, pairs):
         columns = (milliseconds(each, digits=0) for each in zip(*records[length, name], strict=True))
         print("|", " | ".join([str(length), name, *columns]), "|")
+    print(f"The very first hand-off, of {LENGTHS[-1]} tokens and with the handshake: {'; '.join(firsts)}.")
 
 
 if __name__ == "__main__":

@@ -61,6 +61,9 @@ class Process:
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         )
 
+    def wait_for_metric(self, value, name, **labels):
+        self.wait_until(lambda: self.metric(name, **labels) == value)
+
     @contextlib.contextmanager
     def paused(self):
         os.killpg(self._process.pid, signal.SIGSTOP)

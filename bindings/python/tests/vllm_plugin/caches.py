@@ -75,13 +75,30 @@ class State(Full):
             name_parts = pkgutil.resolve_name(
                 "vllm.model_executor.layers.mamba.mamba_utils:create_conv_temporal_state_spec"
             )
-            spec = name_parts(spec, {"q": 32 // ranks, "k": 32 // ranks, "v": 64 // ranks})
+            spec = name_parts(spec, {name: n // ranks for name, n in projections(spec).items()})
         return spec, managers.MambaManager.config() if HAS_MANAGERS else None
 
 
 def matrices_after(num_tokens):
     """Every prompt's recurrent state, as a GPU holds it: [heads, value channels, key channels]."""
     return 1000 * num_tokens + torch.arange(4 * 16 * 8.0).view(4, 16, 8)
+
+
+def projections(spec):
+    """The convolution's channels, over all ranks."""
+    is_gdn = spec.mamba_type.name == "GDN_ATTN"
+    return {"q": 32, "k": 32, "v": 64} if is_gdn else {"x": 64, "B": 32, "C": 32}
+
+
+def convolution_after(num_tokens):
+    """A value for each of its channels."""
+    return (num_tokens + torch.arange(128.0)) % 256
+
+
+def share_of_channels(spec, rank, ranks):
+    """Ranks divide each of the convolution's three projections."""
+    sizes = list(projections(spec).values())
+    return torch.cat([each.chunk(ranks)[rank] for each in torch.arange(128).split(sizes)])
 
 
 def transposed(matrices):
@@ -185,7 +202,9 @@ class Caches:
                 convolution, matrices = parts_of(cache, spec)
                 own = matrices_after(computed).chunk(self._ranks)[self._rank].to(matrices.dtype)
                 is_transposed = self._is_transposed and spec.mamba_type.name == "GDN_ATTN"
-                convolution[table], matrices[table] = computed, transposed(own) if is_transposed else own
+                channels = convolution_after(computed)[share_of_channels(spec, self._rank, self._ranks)]
+                convolution[table] = channels[:, None].to(convolution.dtype)
+                matrices[table] = transposed(own) if is_transposed else own
             else:
                 ids = [block * self._per_id + part for block in table for part in range(self._per_id)]
                 blocks = cache.new_empty(len(ids), self._all_heads, *cache.shape[2:])
@@ -201,4 +220,6 @@ class Caches:
         spec = next(
             each for specs in self._specs for each in specs.values() if isinstance(each, kv.MambaSpec)
         )
-        return [part.flatten(0, 1) for part in parts_of(pages[-1], spec)]
+        convolution, matrices = (part.flatten(0, 1) for part in parts_of(pages[-1], spec))
+        channels = torch.cat([share_of_channels(spec, rank, self._ranks) for rank in range(self._ranks)])
+        return convolution[channels.argsort()], matrices

@@ -6,7 +6,7 @@ import pickle
 import msgspec
 import prometheus_client
 import torch
-from caches import HEADS, Full, State, Window, matrices_after, transposed
+from caches import HEADS, Full, State, Window, convolution_after, matrices_after, transposed
 from engine import packed_by_vllm, same_bytes
 from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
@@ -96,7 +96,8 @@ def hybrid_is_right(decoder, layers, num_tokens, is_transposed=False):
     assert layers, "the request failed"
     loaded, expected = num_tokens - 1, matrices_after(num_tokens - 1)
     return is_right([layer[: -(-loaded // layer.shape[2])] for layer in layers[3:]], loaded) and all(
-        (convolution == loaded).all() and matrices.equal(transposed(expected) if is_transposed else expected)
+        (convolution == convolution_after(loaded)[:, None]).all()
+        and matrices.equal(transposed(expected) if is_transposed else expected)
         for convolution, matrices in map(decoder.layers.read_states, layers[:3])
     )
 

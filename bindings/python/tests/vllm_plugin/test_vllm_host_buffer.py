@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import stand_in_device
 import torch
-from caches import BLOCKS, RELEASE, Full, Window
+from caches import BLOCKS, RELEASE, Full, Window, convolution_after
 from hand_offs import (
     ANNOUNCING_GPU,
     BUFFERED,
@@ -69,7 +69,7 @@ def test_a_gpu_decoder_with_a_host_buffer_leaves_other_blocks_alone(node, source
     hand_off(source, decoder, "plain", 100)
     convolution, _ = decoder.layers.read_states(decoder.caches["layers.0.attn"][:2])
     attention = decoder.caches["layers.1.attn"]
-    assert (convolution == 99).all()
+    assert (convolution == convolution_after(99)[:, None]).all()
     assert attention[8:11].equal(plain_blocks(attention, 3, 96, 0))
     assert attention[:4].isnan().all()
     assert attention[12:].isnan().all()

@@ -55,6 +55,8 @@ WITHOUT_NAMES = {
     names.StepSaves: {HOST_BUFFER, LOST_CHUNKS},
     names.Backoff: {WINDOW_EDGE},
 }
+# By the hook's tests, and by those of shared memory.
+TAKEN_AWAY_ELSEWHERE = (names.CpuAttention, names.Notices, names.RemoteRequest, names.Agent)
 WITHOUT_PUBLIC = {
     (f"{NIXL}:NixlConnector", "connector_worker"): {PEERS, CONVERSION, HOST_BUFFER},
     (f"{NIXL}:NixlConnector", "connector_scheduler"): {CONFIRMING, LOST_CHUNKS, WINDOW_EDGE},
@@ -146,7 +148,7 @@ def _unseen(monkeypatch):
 
 @pytest.mark.parametrize(
     ("declared", "name"),
-    [each for each in DECLARED if each[0] is not names.CpuAttention],  # which the hook's tests take away
+    [each for each in DECLARED if each[0] not in TAKEN_AWAY_ELSEWHERE],
     ids=lambda each: getattr(each, "__name__", each),
 )
 def test_without_a_private_name(node, log, monkeypatch, declared, name):

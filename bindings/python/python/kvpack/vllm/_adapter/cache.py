@@ -66,6 +66,8 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
         groups=groups,
         even_layers=even,
         matrices={name: view for name, view in matrices.items() if view is not None},
+        state_parts={name: state.parts(spec, backends[name]) for name, (_, spec) in recurrent.items()},
+        rank=config.parallel_config.rank % config.parallel_config.tensor_parallel_size,
         kv_heads=config.model_config.get_total_num_kv_heads(),
         is_latent=config.model_config.use_mla,
         caches_prefixes=config.cache_config.enable_prefix_caching,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,10 +19,17 @@ _BY_LAYER = ("layers", "backends", "states")
 _Side = TypeVar("_Side", bound=Side)
 
 
-def announce(payload: Any, own: Side, packed_on_the_way: dict[str, Form]) -> None:
+def announce(
+    payload: Any,
+    own: Side,
+    packed_on_the_way: dict[str, Form],
+    describe_buffer: Callable[[str], object] | None,
+) -> None:
     """vLLM skips fields that it does not know, so a peer without kvpack is not disturbed."""
     agent = msgspec.msgpack.decode(payload.agent_metadata_bytes)
     agent |= {f"kvpack_{name}": getattr(own, name) for name in ("dtypes", "device", *_BY_LAYER)}
+    if describe_buffer:
+        agent["kvpack_buffer"] = describe_buffer(agent["engine_id"])
     if packed_on_the_way:
         agent["kvpack_layers"] = packed_on_the_way
         agent["kv_cache_layout"] = agent["kv_cache_layout"].removesuffix(_PACKED_MARK) + _PACKED_MARK
@@ -83,6 +91,7 @@ def with_kvpacks_fields(peer: Side, ranks: list[dict[str, Any]]) -> Side:
     if (is_packed or CPU_BACKEND in added["backends"].values()) and not added["layers"]:
         raise Refusal(peer, "layout", "they are packed, but it does not say how", "restart it")
     dtypes, added["device"] = ranks[0].get("kvpack_dtypes"), str(ranks[0].get("kvpack_device", ""))
+    added["shared_buffers"] = tuple(rank.get("kvpack_buffer") for rank in ranks)
     return replace(peer, runs_kvpack=bool(dtypes), dtypes=dtypes and (dtypes[0], dtypes[1]), **added)
 
 

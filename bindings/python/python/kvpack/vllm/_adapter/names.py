@@ -87,6 +87,22 @@ class Reads(Names, at=_WORKER):
     xfer_stats: Counts
 
 
+class Notices(Names, at=_WORKER):
+    nixl_wrapper: Any
+    _remote_agents: dict[str, dict[object, str]]  # by engine, once its handshake has ended
+    _engine_last_active: dict[str, float]
+    _recving_metadata: dict[str, Transfer]  # of the loads that the scheduler waits for
+
+
+class RemoteRequest(Names, at=Remote.at):
+    request_id: str
+
+
+class Agent(Names, at=f"{_NIXL}.metadata:NixlAgentMetadata"):
+    engine_id: str
+    agent_metadata: bytes
+
+
 class Copy(Names, at=Transfer.at):
     local_physical_block_ids: _Blocks  # as each group's kernel counts them
 

@@ -37,6 +37,18 @@ def matrices(layer: Any, spec: Any, cache: Any) -> Any:
     return page[:, sizes[0] :].view(spec.dtypes[1]).unflatten(1, spec.shapes[1])
 
 
+def parts(spec: Any, backend: str) -> list[int]:
+    """The bytes of the convolution's three projections and of the matrices. Empty for an unknown page."""
+    if backend not in ("MAMBA2_ATTN", "GDN_ATTN") or list(map(len, spec.shapes)) != [2, 3]:
+        return []
+    (channels, width), (heads, head_size, _) = spec.shapes  # NIXL needs the channels first
+    values = heads * head_size
+    others = [(channels - values) // 2] * 2  # Mamba's B and C, or GDN's queries and keys
+    projections = [values, *others] if backend == "MAMBA2_ATTN" else [*others, values]
+    sizes = [each * width * spec.dtypes[0].itemsize for each in projections]
+    return [*sizes, math.prod(spec.shapes[1]) * spec.dtypes[1].itemsize]
+
+
 def _is_gdn(layer: Any) -> bool:
     return any(kind.__name__ == _GDN_LAYER for kind in type(layer).mro())
 

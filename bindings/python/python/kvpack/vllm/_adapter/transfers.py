@@ -4,10 +4,12 @@ import inspect
 from typing import Any
 
 from .._handoff.receiver import Receiver
+from .._handoff.same_host import SameHostConversion
 from .._handoff.sides import Refusal, Side
 from . import handshake, names
 from .handshake import disguised
 from .hash import Unhasher
+from .notices import Notifier
 
 # What a peer's handshake must tell if this server's does. Else a check would lapse in silence.
 _TOLD = ("block_size", "blocks_per_id", "compatibility_hash")
@@ -72,23 +74,29 @@ def check_reads(nixl: object) -> names.Reads:
     return worker
 
 
-def intercept_reads(worker: names.Reads, receiver: Receiver) -> None:
+def intercept_reads(worker: names.Reads, receiver: Receiver, notifier: Notifier | None) -> None:
     read_blocks, clean_up = worker._read_blocks_for_req, worker._cleanup_remote_engine
 
     def read(request: str, transfer: names.Transfer) -> None:
         """vLLM calls this again after a handshake, and up to 0.33 would pair unlike blocks wrongly."""
         remote, load = transfer.remote, receiver.loads.get(request)
+        conversion = receiver.peers.get(remote.engine_id)
+        shared = notifier if isinstance(conversion, SameHostConversion) else None
+        if not conversion or (shared and not shared.is_connected(remote.engine_id)):
+            return worker._background_nixl_handshake(request, remote.engine_id, transfer)
         if not any(transfer.local_block_ids):  # it only tells the peer to free its blocks
             receiver.loads.pop(request, None)
-            return read_blocks(request, transfer)
-        if not (conversion := receiver.peers.get(remote.engine_id)):
-            return worker._background_nixl_handshake(request, remote.engine_id, transfer)
+            return (shared.end_read if shared else read_blocks)(request, transfer)
         if load and not load.blocks:
             load.blocks = [list(ids) for ids in transfer.local_block_ids]
             load.peer_blocks, load.peer_tokens = remote.block_ids, remote.num_tokens
-        if paired := receiver.pair(request, conversion):
+        if (paired := receiver.pair(request, conversion)) and not shared:
             remote.block_ids, remote.num_tokens = paired
             return read_blocks(request, transfer)
+        if paired and shared and load:
+            load.peer_blocks, _ = paired
+            if receiver.finish(request, has_arrived=True):
+                return shared.end_read(request, transfer)
         worker.xfer_stats.record_failed_transfer()
         return worker._failed_recv_reqs.put(request)
 

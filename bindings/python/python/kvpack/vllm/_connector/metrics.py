@@ -63,6 +63,7 @@ class _Prometheus:
         add("converted_requests", Counter, "Received requests whose blocks kvpack made ready.")
         add("converted_bytes", Counter, "Bytes of KV cache that kvpack wrote.")
         add("conversion_seconds", Histogram, "Time that a rank took to convert a request.", buckets=_SECONDS)
+        add("peer_requests", Counter, "Converted requests, by how their blocks came.", "peer", "way")
         add("refused_requests", Counter, "Requests that kvpack failed.", "reason")
         add("trusted_peers", Counter, "Peers admitted with something unconfirmed.", "reason")
         add("unused_tickets", Counter, "Requests that could not use their ticket.", "reason")

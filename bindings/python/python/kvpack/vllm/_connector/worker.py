@@ -1,5 +1,7 @@
 """The wrapper's part in a worker. At startup it puts together all that this release of vLLM allows."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import vllm
@@ -8,11 +10,12 @@ import kvpack
 
 from .._adapter import cache, handshake, names, transfers
 from .._adapter.hash import Unhasher
+from .._adapter.notices import Notifier
 from .._adapter.releases import label
 from .._fixes import jit_monitor, unshared_buffer
 from .._handoff.echo import Echo
 from .._handoff.receiver import Receiver, obstacle
-from .._handoff.report import log_layout_once
+from .._handoff.report import log_layout_once, logger
 from .._handoff.sender import Sender, make_sender
 from .._handoff.settings import BadSetting
 from .._handoff.sides import Group, Server
@@ -23,6 +26,7 @@ from .part import Part
 class Worker(Part):
     _own: Server | None = None
     _sender: Sender | None = None
+    _describe_buffer: Callable[[str], object] | None = None  # if it is in shared memory
     _receiver: Receiver | None = None
     _reads: names.Reads | None = None
     _has_started = False
@@ -33,15 +37,18 @@ class Worker(Part):
         if self._off:  # kvpack would not be asked for the handshake
             super().register_kv_caches(kv_caches)
             return
-        self._groups, self._caches = list[Group](), kv_caches
+        self._groups, self._caches, shared = list[Group](), kv_caches, None
+        shares = self._settings.same_host and not self._settings.pushes
         with self._off.setting_up(off.HYBRIDS):
             self._groups = cache.read_groups(self._cache_config)
         with self._off.setting_up(off.HOST_BUFFER):
             host = names.HostBuffer.of(self.connector_worker)
-            unshared_buffer.install(host, kv_caches, cache.read_groups(self._cache_config))
+            shared = unshared_buffer.install(host, kv_caches, cache.read_groups(self._cache_config), shares)
         super().register_kv_caches(kv_caches)
         with self._off.setting_up(*off.IN_WORKER):
             self._own = cache.read_server(self._config, self._settings, kv_caches, self._groups)
+            if shared:
+                self._describe_buffer = functools.partial(shared.describe, self._own, host.host_xfer_buffers)
             if off.HOST_BUFFER not in self._off:
                 with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
                     buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
@@ -55,7 +62,7 @@ class Worker(Part):
         payload, packed = super().get_handshake_metadata(), self._sender.packed if self._sender else {}
         if payload and self._own:
             with self._off.setting_up(off.ANNOUNCEMENT):
-                handshake.announce(payload, self._own, packed)
+                handshake.announce(payload, self._own, packed, self._describe_buffer)
         if packed and off.ANNOUNCEMENT in self._off:
             raise BadSetting(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
         if payload and not self._has_started:
@@ -65,6 +72,11 @@ class Worker(Part):
                 with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
                     self._guard(handshake.with_vllms_fields(self._own, handshake.decode(payload)))
             self._off.announce(self._settings.mode)
+            if self._describe_buffer:
+                logger.info("kvpack shares the host buffer with this user's decoders on this host")
+            elif self._settings.same_host and not self._reads:
+                why = "this server neither converts blocks nor has a host buffer that peers pull from"
+                logger.warning("kvpack_same_host has no effect, since %s", why)
             layouts = ",".join(sorted({form.layout for form in (packed or layers).values()})) or "plain"
             mode = label(self._settings.mode, vllm.__version__)
             self._report.count("info", kvpack.__version__, kvpack.selected_backend().name, layouts, mode)
@@ -72,7 +84,7 @@ class Worker(Part):
 
     def _guard(self, own: Server) -> None:
         """This server's own handshake has shown which fields a peer's will have."""
-        nixl, unhasher, reads = self.connector_worker, None, None
+        nixl, unhasher, reads, notices = self.connector_worker, None, None, None
         with self._off.setting_up(off.STOCK_DTYPE):
             unhasher = Unhasher(self._config, own, set(cache.read_backends(self._config).values()))
         if own.layers and not (own.block_size and own.blocks_per_id):
@@ -83,8 +95,11 @@ class Worker(Part):
             with self._off.setting_up(off.CONVERSION):
                 self._require("get_transfer_results")
                 reads = transfers.check_reads(nixl)
+        if reads and self._settings.same_host:
+            with self._off.setting_up(off.SAME_HOST):
+                notices = Notifier.check(nixl)
 
-        receiver = Receiver(own, self._report, converts=reads is not None)
+        receiver = Receiver(own, self._report, converts=reads is not None, reads_shared=notices is not None)
         transfers.intercept_handshakes(nixl, receiver, unhasher)
         # Only now that peers are checked is it safe to keep vLLM from its own checks and packing.
         self._receiver, self._reads = receiver, reads
@@ -93,7 +108,7 @@ class Worker(Part):
         with self._off.setting_up(off.QUIET_REFUSALS):
             transfers.quiet_refusals(names.Failures.of(nixl), receiver)
         if reads:
-            transfers.intercept_reads(reads, receiver)
+            transfers.intercept_reads(reads, receiver, Notifier(nixl, receiver) if notices else None)
             for form in own.layers.values():
                 log_layout_once(form.layout)
 
@@ -124,6 +139,9 @@ class Worker(Part):
             if receiver and receiver.finish(request, has_arrived) != has_arrived and self._reads:
                 results.failed_recving.add(request)
                 self._reads.xfer_stats.record_failed_transfer()
+        if receiver:
+            results.finished_recving |= receiver.ready
+            receiver.ready.clear()
         if self._doomed:
             results.finished_recving |= self._doomed
             results.failed_recving |= self._doomed

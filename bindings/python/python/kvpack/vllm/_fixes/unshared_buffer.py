@@ -14,18 +14,22 @@ from typing import Any
 
 from .._adapter import names
 from .._handoff import host_buffer
+from .._handoff.shared_buffer import OwnBuffer
 from .._handoff.sides import Group
 
 
-def install(worker: names.HostBuffer, caches: dict[str, Any], groups: list[Group]) -> None:
-    """Before the caches are registered."""
+def install(
+    worker: names.HostBuffer, caches: dict[str, Any], groups: list[Group], for_same_host: bool
+) -> OwnBuffer | None:
+    """Before the caches are registered. Gives the buffer if it is in shared memory."""
     names.Copy.of(), names.StepSaves.of(pkgutil.resolve_name(names.StepSaves.at)())
     syncs = names.Syncs.of()
     if not worker.use_host_buffer:
-        return
+        return None
     # vLLM chooses the order inside a page.
     worker.initialize_host_xfer_buffer({name: cache[:1] for name, cache in caches.items()})
-    buffers = host_buffer.allocate(caches, worker.host_xfer_buffers, worker.host_buffer_kv_cache_layout)
+    pages, order = worker.host_xfer_buffers, worker.host_buffer_kv_cache_layout
+    buffers, shared = host_buffer.allocate(caches, pages, order, for_same_host)
     stock_save = worker.save_kv_to_host
 
     def copy(sources: Any, destinations: Any, requests: Collection[names.Copy], direction: str) -> None:
@@ -47,3 +51,4 @@ def install(worker: names.HostBuffer, caches: dict[str, Any], groups: list[Group
     worker.initialize_host_xfer_buffer = lambda *_, **__: setattr(worker, "host_xfer_buffers", buffers)
     worker.save_kv_to_host = save
     worker.sync_recved_kv_to_device = lambda _, load: copy(buffers, worker.device_kv_caches, [load], "h2d")
+    return shared

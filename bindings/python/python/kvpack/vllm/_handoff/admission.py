@@ -14,6 +14,7 @@ _OWN_ORDER = {"ROCM_ATTN", "B12X"}
 _KNOWN_GDN_ORDER = ("cpu", "cuda", "rocm")
 _INSTALL = "install this release of kvpack on it"
 LET_CONVERT = "let kvpack convert them: its lines at startup say why it does not"
+_SAME_RANKS = "give both the same --tensor-parallel-size"
 _SAME_STATE = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
 
 
@@ -47,7 +48,9 @@ class Admission:
             self._check_dtype(element_type(*self._dtypes()), element_type(*own.dtypes))
         if own.states:
             self._check_states()
-        self._check_ranks()
+        if max(peer.tensor_ranks, own.tensor_ranks) % min(peer.tensor_ranks, own.tensor_ranks):
+            cause = f"NIXL cannot map its {peer.tensor_ranks} ranks to {own.tensor_ranks}"
+            raise Refusal(peer, "parallelism", cause, f"{_SAME_RANKS}, or one a multiple of the other's")
 
     def _trust(self, reason: str, doubt: str, remedy: str, refuse: bool = False) -> None:
         if refuse or self._settings.mode == "strict":
@@ -92,7 +95,7 @@ class Admission:
         if backend == "ROCM_ATTN":
             if peer.tensor_ranks != self._own.tensor_ranks:
                 cause = "NIXL cannot divide the pages of ROCM_ATTN by head"
-                raise Refusal(peer, "parallelism", cause, "give both the same --tensor-parallel-size")
+                raise Refusal(peer, "parallelism", cause, _SAME_RANKS)
             return "rocm"
         if backend not in settings.plain_backends:
             self._check_backend_is_telling(backend)
@@ -121,18 +124,14 @@ class Admission:
 
     # The whole cache
 
-    def _check_ranks(self) -> None:
+    def check_that_nixl_joins_ranks(self) -> None:
         """Where vLLM would fail an assertion."""
         peer, own = self.peer, self._own
-        same_ranks = "give both the same --tensor-parallel-size"
-        if max(peer.tensor_ranks, own.tensor_ranks) % min(peer.tensor_ranks, own.tensor_ranks):
-            cause = f"NIXL cannot map its {peer.tensor_ranks} ranks to {own.tensor_ranks}"
-            raise Refusal(peer, "parallelism", cause, f"{same_ranks}, or one a multiple of the other's")
         if peer.tensor_ranks <= own.tensor_ranks or own.is_latent or own.joins_any_ranks:
             return
         if peer.tensor_ranks > own.kv_heads and not own.states:
             cause = f"its {peer.tensor_ranks} ranks repeat the model's {own.kv_heads} KV heads"
-            remedy = f"give it a --tensor-parallel-size of at most {own.kv_heads}, or {same_ranks}"
+            remedy = f"give it a --tensor-parallel-size of at most {own.kv_heads}, or {_SAME_RANKS}"
             raise Refusal(peer, "parallelism", f"{cause}, and this vLLM cannot join such ranks", remedy)
         if peer.block_size != own.block_size and own.kv_heads > own.tensor_ranks:
             cause = (

@@ -14,9 +14,26 @@ from .sides import Form, Refusal, Server
 
 
 class Conversion:
+    way = "nixl"  # by which the blocks come, as the metrics name it
+
     def __init__(self, own: Server, admission: Admission) -> None:
-        self.peer, self.pairing = admission.peer, Pairing(own, admission.peer)
-        self._groups, alike = own.groups, defaultdict(list)
+        self.peer, self._groups, self._routes = admission.peer, own.groups, set[str]()
+        self._transposes = [
+            (index, _Transpose(matrices))
+            for index, group in enumerate(own.groups)
+            if (matrices := [view for name, view in admission.matrices.items() if name in group.layers])
+        ]
+        self._prepare(own, admission)
+
+    def __str__(self) -> str:
+        return "; ".join(sorted(self._routes) + ["recurrent state transposed"] * bool(self._transposes))
+
+    def run(self, load: Load) -> int:
+        """Gives the bytes written."""
+        return self._convert(load, min(load.end, load.peer_tokens or load.end))
+
+    def _prepare(self, own: Server, admission: Admission) -> None:
+        self.pairing, alike = Pairing(own, self.peer), defaultdict(list)
         for index, group in enumerate(own.groups):
             for name in filter(admission.arriving.__contains__, group.layers):
                 forms, cache = (admission.arriving[name], own.layers[name]), own.caches[name]
@@ -26,24 +43,18 @@ class Conversion:
         except (RuntimeError, ValueError) as error:
             cause = f"this cache cannot be read as blocks of the peer's ({error})"
             raise Refusal(self.peer, "block_size", cause, "give both the same --block-size") from None
-        self._transposes = [
-            (index, _Transpose(matrices))
-            for index, group in enumerate(own.groups)
-            if (matrices := [view for name, view in admission.matrices.items() if name in group.layers])
-        ]
+        self._routes |= {call.route for _, call in self._calls}
 
-    def __str__(self) -> str:
-        forms = sorted({call.description for _, call in self._calls})
-        return "; ".join(forms + ["recurrent state transposed"] * bool(self._transposes))
-
-    def run(self, load: Load) -> int:
-        """Gives the bytes written."""
-        written, end = 0, min(load.end, load.peer_tokens or load.end)
+    def _convert(self, load: Load, end: int) -> int:
+        written = 0
         for index, call in self._calls:
             group, blocks = self._groups[index], load.blocks[index]
             first = (load.table_lengths[group.position] - len(blocks)) * group.block_size
             written += call.run(blocks, end - first)
-        return written + sum(transpose.run(load.blocks[index]) for index, transpose in self._transposes)
+        return written + self._transpose(load)
+
+    def _transpose(self, load: Load) -> int:
+        return sum(transpose.run(load.blocks[index]) for index, transpose in self._transposes)
 
 
 class _Call:
@@ -58,10 +69,9 @@ class _Call:
         dtype = getattr(torch, arriving.dtype) if self._cast else caches[0].dtype
         peer_size = self._block_size // ratio
         self._as_written = [cache.view(dtype).view(-1, heads, peer_size, row) for cache in caches]
-        self._destination = _fused(caches, own.layout)
-        self._source = None if arriving.layout == "rocm" else _fused(self._as_written, arriving.layout)
-        self.description = f"{arriving.layout} of {peer_size} tokens to {own.layout} of {self._block_size}"
-        self.description += f", rounding {arriving.dtype} to {own.dtype}" if self._cast else ""
+        self._destination = described(caches, own.layout)
+        self._source = None if arriving.layout == "rocm" else described(self._as_written, arriving.layout)
+        self.route = route(arriving, peer_size, own, self._block_size)
 
     def run(self, blocks: list[int], num_tokens: int) -> int:
         if self._only_the_tail:
@@ -74,7 +84,7 @@ class _Call:
             # A ROCm page has all heads' keys before their values, which cannot be changed in place.
             pages = [block * self._ratio + part for block in blocks for part in range(self._ratio)]
             for written, cache in zip(self._as_written, self._caches, strict=True):
-                source, destination = _rocm(written[pages]), _fused([cache], self._layout)
+                source, destination = described([written[pages]], "rocm"), described([cache], self._layout)
                 kvpack.convert(source, destination, range(len(pages)), blocks, **options)
         return len(blocks) * self._block_bytes
 
@@ -94,13 +104,19 @@ class _Transpose:
         return len(blocks) * self._block_bytes
 
 
-def _fused(caches: list[Any], layout: str) -> kvpack.Cache:
-    return kvpack.Cache.fused(caches, order="head-major", layout=layout)
+def route(arriving: Form, peer_size: int, own: Form, block_size: int) -> str:
+    """For the log."""
+    cast = f", rounding {arriving.dtype} to {own.dtype}" if arriving.dtype != own.dtype else ""
+    return f"{arriving.layout} of {peer_size} tokens to {own.layout} of {block_size}{cast}"
 
 
-def _rocm(pages: Any) -> kvpack.Cache:
-    count, heads, block_size, row = pages.shape
-    halves = pages.view(count, 2, heads, -1).unbind(1)
-    shapes = _tile_shapes("rocm", pages.dtype, block_size, row // 2)
-    keys, values = (half.unflatten(-1, shape) for half, shape in zip(halves, shapes, strict=True))
+def described(caches: list[Any], layout: str) -> kvpack.Cache:
+    """Layers of one shape, each as vLLM views it: [blocks, heads, block_size, key and value]."""
+    if layout != "rocm":
+        return kvpack.Cache.fused(caches, order="head-major", layout=layout)
+    _, heads, block_size, row = caches[0].shape
+    keys, values = (
+        [cache.view(len(cache), 2, heads, *shape)[:, half] for cache in caches]
+        for half, shape in enumerate(_tile_shapes("rocm", caches[0].dtype, block_size, row // 2))
+    )
     return kvpack.Cache.split(keys, values, order="head-major", layout="rocm")

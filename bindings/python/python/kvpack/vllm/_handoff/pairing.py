@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from .sides import Group, Refusal, Server, Side
 
 # vLLM's id for a block that a window has left behind.
-_NULL = 0
+NULL = 0
 _SAME_PROMPT = "have the router send both servers the same prompt"
 _SAME_SIZE = "give both the same --block-size"
 
@@ -26,14 +26,18 @@ class Load:
 
 
 class Pairing:
-    """One peer's blocks against this server's. NIXL fills each of these with `ratio` whole ones of those."""
+    """One peer's blocks against this server's. NIXL fills each of these with `ratio` whole ones of those.
 
-    def __init__(self, own: Server, peer: Side) -> None:
+    Blocks in shared memory may have any size.
+    """
+
+    def __init__(self, own: Server, peer: Side, is_shared: bool = False) -> None:
         self._groups, self._peer, self._per_id = own.groups, peer, max(peer.blocks_per_id)
+        self._block_size, self._is_shared = own.block_size, is_shared
         self.ratio, rest = divmod(own.block_size, peer.block_size)
         # vLLM finds a peer's recurrent state by its ids, so it must then be left to expand them itself.
-        self._left_per_id = self._per_id if own.states else 1
-        if rest:
+        self._left_per_id = self._per_id if own.states and not is_shared else 1
+        if rest and not is_shared:
             cause = f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {own.block_size} "
             remedy = "make this server's --block-size a multiple of the peer's"
             raise Refusal(peer, "block_size", cause + "with whole ones", remedy)
@@ -43,9 +47,9 @@ class Pairing:
         by_token = [group for group in own.groups if group.is_by_token]
         for group in by_token:
             is_uneven = len(peer.blocks_per_id) > 1 or group.block_size != own.block_size
-            if group.block_size % self.ratio or (self._per_id > 1 and is_uneven):
+            if group.block_size * peer.block_size % own.block_size or (self._per_id > 1 and is_uneven):
                 raise Refusal(peer, "block_size", "NIXL would cut the blocks of one group in two", _SAME_SIZE)
-            peer_size = group.block_size // self.ratio * self._per_id
+            peer_size = self._peer_size(group) * self._per_id
             # Part of a window's first block then never arrives, so it must not be cached.
             # And only a peer that runs kvpack keeps all that the window needs.
             can_pad = not own.caches_prefixes and peer.backends and (group.window or 0) > peer_size
@@ -60,8 +64,14 @@ class Pairing:
         is_mixed = any(group.block_size != own.block_size for group in by_token)
         self._whole_size = own.block_size if is_mixed else 1
 
+    def _peer_size(self, group: Group) -> int:
+        return group.block_size * self._peer.block_size // self._block_size
+
     def peer_blocks(self, load: Load) -> tuple[list[list[int]], int]:
-        """In each group, the peer's blocks from the start of the load's own; and the token after them."""
+        """In each group, the peer's blocks from the start of the load's own; and the token after them.
+
+        For shared memory they start with the prompt, and those that are not needed are null.
+        """
         peer, end, held = self._peer, load.end, load.peer_tokens
         if len(load.peer_blocks) != len(self._groups):
             cause = f"it has {len(load.peer_blocks)} cache groups, not {len(self._groups)}"
@@ -72,13 +82,20 @@ class Pairing:
         if held not in (None, end) and not all(group.is_by_token for group in self._groups):
             raise Refusal(peer, "length", f"its recurrent state is of {held} tokens, not {end}", _SAME_PROMPT)
         return [
-            self._in_group(group, load, len(own), ids) if group.is_by_token else ids
+            self._in_group(group, load, len(own), ids) if group.is_by_token else self._states(len(own), ids)
             for group, own, ids in zip(self._groups, load.blocks, load.peer_blocks, strict=True)
         ], end + -end % self._whole_size
 
+    def _states(self, count: int, ids: list[int]) -> list[int]:
+        """As vLLM pairs them: the peer's last ones. This server may have one more, for its own next token."""
+        if count > len(ids) + bool(ids):
+            cause = f"it holds {len(ids)} recurrent states, not {count}"
+            raise Refusal(self._peer, "length", cause, "give both the same --mamba-cache-mode")
+        return ids[max(0, len(ids) - count) :] if self._is_shared else ids
+
     def _in_group(self, group: Group, load: Load, count: int, ids: list[int]) -> list[int]:
         peer, end, held, per_id = self._peer, load.end, load.peer_tokens, self._per_id
-        size, table_length = group.block_size // self.ratio, load.table_lengths[group.position]
+        size, table_length = self._peer_size(group), load.table_lengths[group.position]
         if table_length != -(-end // group.block_size):
             cause = f"{table_length} blocks were allocated for {end} tokens"
             raise Refusal(peer, "error", cause, "report this as a bug")
@@ -90,19 +107,22 @@ class Pairing:
                 raise Refusal(peer, "length", cause, "have the router pass remote_num_tokens on")
         # A window's list is clipped to its tail, so its last block places it.
         clipped = max(0, -(-held // (size * per_id)) - len(ids)) if group.window else 0
-        table = [_NULL] * clipped + list(ids)
+        table = [NULL] * clipped + list(ids)
         if (room := len(table) * per_id * size) < end:
             raise Refusal(peer, "length", f"it holds at most {min(room, held)} of {end} tokens", _SAME_PROMPT)
-        places = range((table_length - count) * self.ratio, -(-end // size))
-        found = [table[at // per_id] * per_id + at % per_id for at in places if table[at // per_id] != _NULL]
+        first = (table_length - count) * group.block_size
+        places = range(first // size, -(-end // size))
+        found = [table[at // per_id] * per_id + at % per_id for at in places if table[at // per_id] != NULL]
 
         if missing := len(places) - len(found):
             first_found, first_computed = (places.start + missing) * size, min(end, load.request_tokens - 1)
             is_before_window = group.window and first_found + group.window <= first_computed + 1
-            if not (is_before_window and missing < self.ratio):
+            if not (is_before_window and first_found < first + group.block_size):
                 raise Refusal(peer, "length", f"it has freed blocks that {end} tokens need", _SAME_PROMPT)
             # Attention gives no weight to what is before the window, so any numbers do, but NaN does not.
             found = found[:1] * missing + found
+        if self._is_shared:
+            return [NULL] * places.start + found
         if self._whole_size > 1:
             found += found[-1:] * (-len(found) % self.ratio)
         return [block // self._left_per_id for block in found[:: self._left_per_id]]

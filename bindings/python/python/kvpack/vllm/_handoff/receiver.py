@@ -10,7 +10,9 @@ from .conversion import Conversion
 from .pairing import Load
 from .recent import remember
 from .report import Report
+from .same_host import SameHostConversion
 from .settings import PACKED
+from .shared_buffer import NotShared
 from .sides import Refusal, Server, Side
 from .unconverted import Unconverted
 
@@ -32,23 +34,23 @@ def obstacle(own: Server) -> str | None:
 
 
 class Receiver:
-    def __init__(self, own: Server, report: Report, converts: bool) -> None:
+    def __init__(self, own: Server, report: Report, converts: bool, reads_shared: bool = False) -> None:
         self.own, self.report, self.converts, self._unconverted = own, report, converts, Unconverted(own)
+        self._reads_shared = reads_shared
         self.peers: dict[str, Conversion] = {}  # by engine
         self.refused = OrderedDict[str, Refusal]()  # likewise
         # Likewise, each peer that sends from a GPU to this host, or None once a read has shown that it can.
         self._unproven = OrderedDict[str, Side | None]()
         self.loads: dict[str, Load] = {}  # by request
         self._paired: dict[str, Conversion | Refusal] = {}  # likewise, since a peer may go meanwhile
+        self.ready: set[str] = set()  # the loads from shared memory that vLLM has yet to hear of
 
     def admit(self, engine_id: str, meet: Callable[[], Side], shake_hands: Callable[[], object]) -> object:
         """On the handshake's thread. A refusal keeps the engine's own handshake from running."""
         try:
             admission = Admission(self.own, meet(), self.converts)
-            if self.converts:
-                self.peers[engine_id] = Conversion(self.own, admission)
-            elif admission.arriving:
-                self._unconverted.check(admission)
+            if conversion := self._from_shared_memory(admission) or self._through_nixl(admission):
+                self.peers[engine_id] = conversion
             agents = shake_hands()
         except Exception as error:
             self.peers.pop(engine_id, None)
@@ -61,8 +63,25 @@ class Receiver:
         self.refused.pop(engine_id, None)
         if self.own.is_cpu and admission.peer.in_gpu_memory:
             remember(self._unproven, engine_id, self._unproven.get(engine_id, admission.peer), limit=256)
-        self.report.admission(admission.peer, str(self.peers.get(engine_id, "as they are")), admission.doubts)
+        self.report.admission(admission.peer, str(conversion or "as they are"), admission.doubts)
         return agents
+
+    def _from_shared_memory(self, admission: Admission) -> Conversion | None:
+        try:
+            return SameHostConversion(self.own, admission) if self._reads_shared else None
+        except Refusal:
+            raise
+        except NotShared as why:
+            self.report.not_shared(admission.peer, str(why))
+        except Exception as error:
+            self.report.not_shared(admission.peer, f"its buffer cannot be read ({error!r})")
+        return None
+
+    def _through_nixl(self, admission: Admission) -> Conversion | None:
+        admission.check_that_nixl_joins_ranks()
+        if admission.arriving and not self.converts:
+            self._unconverted.check(admission)
+        return Conversion(self.own, admission) if self.converts else None
 
     def pair(self, request: str, conversion: Conversion) -> tuple[list[list[int]], int] | None:
         """The peer's blocks to read and the token after them, or None if the load must fail."""
@@ -95,7 +114,7 @@ class Receiver:
                 if not isinstance(paired, Conversion):
                     raise LookupError("vLLM read them without kvpack's knowledge")
                 start, written = time.perf_counter(), paired.run(load)
-                self.report.conversion(written, time.perf_counter() - start)
+                self.report.conversion(paired.peer, paired.way, written, time.perf_counter() - start)
         at_handshake = self.refused.get(load.engine_id) if load and not has_arrived else None
         outcome = self._paired.pop(request, at_handshake)
         if isinstance(outcome, Refusal):

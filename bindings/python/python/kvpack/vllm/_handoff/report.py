@@ -51,9 +51,19 @@ class Report:
             for reason in doubts:
                 self.count("trusted_peers", reason)
 
-    def conversion(self, num_bytes: int, seconds: float) -> None:
+    def not_shared(self, peer: Side, why: str) -> None:
+        if self._is_first(peer.engine_id, "not shared"):
+            logger.warning("kvpack leaves the blocks from %s to NIXL, since %s", peer.address, why)
+
+    def not_notified(self, peer: Side, error: Exception) -> None:
+        if self._is_first(peer.engine_id, "not notified"):
+            line = "kvpack cannot tell %s that it has read blocks, which stay until their lease ends (%r)"
+            logger.warning(line, peer.address, error)
+
+    def conversion(self, peer: Side, way: str, num_bytes: int, seconds: float) -> None:
         self.count("converted_requests")
         self.events += [("converted_bytes", num_bytes), ("conversion_seconds", seconds)]
+        self.count("peer_requests", peer.address, way)
 
     def refusal(self, refusal: Refusal, is_request: bool) -> None:
         if is_request:

@@ -35,6 +35,7 @@ class Settings:
         self.peer_layout: str | None = self._one_of("kvpack_peer_layout", None, "refuse", *PACKED)
         self.require_known_dtype: bool = self._one_of("kvpack_require_known_dtype", False, True)
         self.convert_dtype: bool = self._one_of("kvpack_convert_dtype", False, True)
+        self.same_host: bool = self._one_of("kvpack_same_host", False, True)
 
         stated = keys.get("kvpack_plain_backends")
         if not isinstance(stated, list | tuple | None):

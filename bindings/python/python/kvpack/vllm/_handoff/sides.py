@@ -58,6 +58,7 @@ class Side:
     backends: dict[str, str] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # in words that differ if the bytes or dtypes do
     device: str = ""  # as vLLM names its platform: "cpu", "cuda", "rocm", "xpu" and so on
+    shared_buffers: tuple[Any, ...] = ()  # what each rank says of its host buffer, unchecked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,9 @@ class Server(Side):
     even_layers: frozenset[str] = frozenset()  # whose rows are a key and a value of one size
     # Of each GDN layer whose page kvpack knows, as [blocks, heads, value channels, key channels].
     matrices: dict[str, Any] = field(default_factory=dict)
+    # Of each Mamba 2 or GDN layer, the bytes of each part of a page that ranks divide among them.
+    state_parts: dict[str, list[int]] = field(default_factory=dict)
+    rank: int = 0  # among the tensor-parallel ones
     kv_heads: int = 1  # over all ranks
     is_latent: bool = False
     caches_prefixes: bool = True
