@@ -77,7 +77,7 @@ def measure(source, decoder, seed):
 
 
 def the_very_first(source, decoder):
-    """The seconds of the hand-off that includes the handshake, once each server has compiled what it needs."""
+    """The seconds of the hand-off that has the handshake, once each server has compiled what it needs."""
     for length in LENGTHS:
         first_token(source, None, random_prompt(length))
     first_token(decoder, None, random_prompt(LENGTHS[0]))

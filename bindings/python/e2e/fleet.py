@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
@@ -17,6 +17,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
 # The interpreter of a GPU build of vLLM, if the run has a real GPU.
 GPU_PYTHON = os.environ.get("KVPACK_GPU_PYTHON")
+CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+CONTAINER += ["sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 MAX_RUNNING = max(5, MEMORY // (4 << 30)) if GPU_PYTHON else 5
 
@@ -45,6 +47,7 @@ class Spec:
     device: str = "cpu"  # or "cuda", for a real GPU
     buffer: str = "cpu"  # kv_buffer_device
     sees_gpu: bool = False  # whether a CPU server's UCX may use CUDA
+    is_contained: bool = False  # in the namespaces of `docker run --ipc=host --network=host`
     is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own
 
     def __str__(self):
@@ -118,6 +121,10 @@ class Spec:
         }
 
 
+def same_host(spec, **changes):
+    return replace(spec, settings=(*spec.settings, "kvpack_same_host"), **changes)
+
+
 def on_a_gpu(dtype, kvpack="strict", sends="plain", **options):
     """A prefill server on the real GPU or, to rehearse without one, on the stand-in."""
     where = {"device": "cuda"} if GPU_PYTHON else {"emulate": "plain"}
@@ -143,7 +150,7 @@ class Server(Process):
         python = GPU_PYTHON if self.spec.device == "cuda" else sys.executable
         command = [python, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
         flags = [f"--port={self.port}", *self.spec.deployment(self._random_model), *self.spec.limits()]
-        self.start([*command, *flags], environment)
+        self.start([*CONTAINER * self.spec.is_contained, *command, *flags], environment)
 
     def declare(self, package, version="0", entry_points=""):
         """Makes a package count as installed, for this server only."""

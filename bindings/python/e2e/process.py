@@ -72,12 +72,13 @@ class Process:
         finally:
             os.killpg(self._process.pid, signal.SIGCONT)
 
-    def stop(self):
+    def stop(self, at_once=False):
         if not self._reserved:  # stopped already, and its id may be another's by now
             return
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+        if not at_once:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

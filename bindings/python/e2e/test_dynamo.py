@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from client import answer_of
 from dynamo_fleet import Deployment
+from fleet import same_host
 from oracle import PROMPT, SHARING_A_PREFIX, cpu_prefill, decoder, gpu_prefill
 
 import kvpack
@@ -31,7 +32,7 @@ def dynamo(expected, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(dynamo):
-    return dynamo.start(decoder("bf16", "strict"))[0]
+    return dynamo.start(same_host(decoder("bf16", "strict")))[0]
 
 
 @pytest.fixture
@@ -101,6 +102,19 @@ def test_a_prefill_worker_is_replaced(dynamo, server, prefill, expected):
         assert tokens_converted(calls) == [tokens]
         worker.stop()
         side_channel = worker.side_channel
+
+
+def test_shared_memory_beside_nixl(dynamo, server, prefill, expected):
+    near, _ = prefill(same_host(GPU)), prefill(GPU)
+    ways = ("shared_memory", "nixl")
+    before = [server.metric("kvpack_peer_requests_total", way=way) for way in ways]
+    for _ in range(6):
+        assert_answers(dynamo.post(PROMPT), expected.answer)
+    for prompt, answer in zip(SHARING_A_PREFIX, expected.sharing_a_prefix, strict=True):
+        assert_answers(dynamo.post(prompt, salt="near and far"), answer)
+    for way, count in zip(ways, before, strict=True):
+        assert server.metric("kvpack_peer_requests_total", way=way) > count
+    assert re.search(f":{near.side_channel}: .*; read from shared memory", server.log)
 
 
 def test_a_ticket_is_checked_on_its_way_through_the_router(dynamo, server, prefill, expected):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 from client import ask, decode, hand_off, prefill
-from fleet import GPU_PYTHON, MAX_RUNNING, Spec, on_a_gpu
+from fleet import GPU_PYTHON, MAX_RUNNING, Spec, on_a_gpu, same_host
 from models import WINDOW, random_prompt
 
 # In nats. The devices round differently, and in fp8 a GPU quantises its queries too.
@@ -176,6 +176,24 @@ def test_sliding_window(started):
 @servers(replace(GPU, model="mamba", caches_prefixes=bool(GPU_PYTHON)), replace(DECODER, model="mamba"))
 def test_mamba(started):
     check_against_the_gpu(*started, list(map(random_prompt, (97, 1025, 1500))), MAMBA_TOLERANCE)
+
+
+def near_and_far(model, **of_the_gpu):
+    gpu, decoder = pair("bf16", model=model)
+    return pytest.param(marks=servers(same_host(gpu, **of_the_gpu), same_host(decoder), decoder), id=model)
+
+
+@pytest.mark.parametrize(
+    (), [near_and_far("dense", block_size=32), near_and_far("window"), near_and_far("gdn")]
+)
+def test_shared_memory_gives_the_same_bits_as_nixl(started):
+    gpu, near, far = started
+    for length, salt in [(97, None), (1153, "near and far"), (1500, "near and far")]:
+        assert ask(gpu, near, random_prompt(length), salt) == ask(gpu, far, random_prompt(length), salt)
+    near.wait_for_metric(3, "kvpack_peer_requests_total", way="shared_memory")
+    assert near.metric("prefix_cache_hits_total") > 0
+    assert near.metric("nixl_bytes_transferred_count") == 0
+    assert_fills_its_buffer(gpu)
 
 
 @servers(*GDN, replace(GDN[1], kvpack="off"))
