@@ -14,12 +14,13 @@ import sleepy_nixl
 import stand_in_host_buffer
 import torch
 from caches import BLOCKS, HEADS, Caches, Full
-from vllm import SamplingParams
+from vllm import ModelRegistry, SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -32,6 +33,8 @@ from kvpack.vllm import register
 LOOPBACK = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 kv_cache_utils.init_none_hash(sha256)
 sleepy_nixl.install()
+# Or a second process would import vLLM to inspect it.
+ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 
 def write_model(directory, heads=HEADS):

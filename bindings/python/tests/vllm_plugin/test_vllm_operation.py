@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import vllm
+from declared import DECLARED, exists
 from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill, without_count
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -15,6 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 import kvpack
 from kvpack.vllm import register
+from kvpack.vllm._adapter import names
 from kvpack.vllm._connector import startup
 from kvpack.vllm._connector.metrics import Metrics
 from kvpack.vllm._connector.scheduler import Scheduler
@@ -203,3 +205,9 @@ def test_no_two_parts_of_the_wrapper_override_one_method():
     methods = [name for part in (Metrics, Scheduler, Worker) for name in vars(part) if name[0] != "_"]
     assert len(methods) == len(set(methods))
     assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == []
+
+
+def test_vllm_has_every_name_that_the_adapter_declares():
+    assert [name for each, name in DECLARED if not exists(each.at, name)] == []
+    assert not exists(names.Reads.at, "_failed_recv")
+    assert not exists("vllm.absent:Worker", "_failed_recv_reqs")

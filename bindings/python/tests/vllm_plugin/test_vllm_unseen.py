@@ -7,7 +7,7 @@ import pytest
 import stand_in_device
 import torch
 from caches import Full, State, Window
-from declared import DECLARED, exists
+from declared import DECLARED
 from hand_offs import BUFFERED, GPU, OTHER_LAYOUT, STOCK_CPU, hand_off, is_right, metrics, window_is_right
 from prompts import PENGUIN, TOMATO, answers, send, ticket_for
 from renaming import fields_of, hide_attribute, hide_field
@@ -83,12 +83,6 @@ WITHOUT_FIELD = {
     "physical_blocks_per_group": {BLOCK_SIZE, CONVERSION},
     "physical_blocks_per_logical_kv_block": {BLOCK_SIZE, CONVERSION},
 }
-
-
-def test_the_list_of_names_tells_a_missing_one():
-    assert exists(names.Reads.at, "_failed_recv_reqs")
-    assert not exists(names.Reads.at, "_failed_recv")
-    assert not exists(f"{NIXL}.absent:Worker", "_failed_recv_reqs")
 
 
 def named_at_startup(log):
