@@ -1,6 +1,7 @@
 """Blocks that a decoder reads from a peer's shared host buffer. The expected bytes are those of vLLM's op."""
 
 import json
+import re
 import time
 from pathlib import Path
 from unittest import mock
@@ -93,10 +94,21 @@ def test_another_dtype_is_rounded_on_request(node):
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [(2, 1), (4, 1), (1, 2), (4, 2)])
-def test_ranks_with_other_blocks_and_repeated_heads(node, theirs, ours):
+def test_ranks_with_other_blocks_and_repeated_heads(node, log, theirs, ours):
     source, decoder = node(**SHARING, ranks=theirs, block_size=16), node(**NEAR, ranks=ours)
     assert is_right(hand_off(source, decoder, "plain"))
     assert_all_shared(source, decoder, 1)
+    time.sleep(0.05)  # for any notification that comes after the blocks were freed
+    source.step()
+    assert "unrecognized request" not in log.text
+
+
+@pytest.mark.parametrize("setting", [NEAR, {}], ids=["shared", "nixl"])
+def test_a_ticket_that_miscounts_the_ranks_spoils_no_other(node, log, setting):
+    source, decoder = node(**SHARING, ranks=2), node(**setting, ranks=2)
+    assert decoder.decode(97, prefill(source, 97, "plain") | {"tp_size": 1}, source) is None
+    assert "it has 2 ranks, and the ticket says 1" in log.text
+    assert is_right(hand_off(source, decoder, "plain"))
 
 
 @pytest.mark.parametrize(
@@ -124,14 +136,15 @@ def test_a_sliding_window_hybrid(node, layers, peer):
         (MAMBA, {"ranks": 2, "block_size": 32}, 1),
         (GDN, {"ranks": 2, "block_size": 32}, 1),
         (GDN, {}, 2),
+        (GDN | {"prefix_caching": True}, {"block_size": 128, "kernel_block_size": 32}, 1),
     ],
-    ids=["mamba", "mamba-joined", "gdn-joined", "gdn-divided"],
+    ids=["mamba", "mamba-joined", "gdn-joined", "gdn-divided", "gdn-cached"],
 )
 def test_recurrent_state(node, hybrid, peer, ranks):
     source, decoder = node(**SHARING, **hybrid, **peer), node(**NEAR, **hybrid, ranks=ranks)
     for num_tokens in (30, 200):
         layers = hand_off(source, decoder, "plain", num_tokens)
-        assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is GDN), num_tokens
+        assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is not MAMBA), num_tokens
     assert_all_shared(source, decoder, 2)
 
 
@@ -226,6 +239,11 @@ def test_another_models_heads_are_not_taken(node, log, tmp_path):
     assert "its ranks hold 1 x 4, not 1 x 2" in log.text
 
 
+def test_another_models_layers_are_not_taken(node, log):
+    assert hand_off(node(**SHARING, dims=(64,) * 4), node(**NEAR), "plain") is None
+    assert "it has other layers" in log.text
+
+
 def test_blocks_outside_the_buffer_fail_only_their_request(node, monkeypatch):
     monkeypatch.setattr(
         "kvpack.vllm._fixes.stale_tickets.Tickets.claim", lambda *_: None
@@ -275,11 +293,35 @@ def test_an_idle_decoder_lets_go_of_a_peer_that_has_ended(node, monkeypatch):
     assert is_right(hand_off(node(**SHARING), decoder, "plain", 200), 200)
 
 
+def test_a_refused_peers_buffer_is_not_kept(node):
+    source, decoder, before = (
+        node(**SHARING, **GEMMA, block_size=16),
+        node(**NEAR, **GEMMA),
+        read_only_segments(),
+    )
+    assert hand_off(source, decoder, "plain") is None
+    assert read_only_segments() <= before
+
+
+def test_all_pages_are_mapped_soon_after_the_handshake(node):
+    def resident_kib():
+        entries = re.findall(
+            r"r--s \S+ \S+ (\d+) +/SYSV.*?Size: +(\d+).*?Rss: +(\d+)",
+            Path("/proc/self/smaps").read_text(),
+            re.S,
+        )
+        return [(size, resident) for segment, size, resident in entries if int(segment) not in before]
+
+    source, decoder, before = node(**SHARING), node(**NEAR), read_only_segments()
+    assert is_right(hand_off(source, decoder, "plain"))
+    run([], lambda: resident_kib() == [("6144", "6144")])
+
+
 def test_a_peer_that_comes_back_under_its_id_is_met_afresh(node, monkeypatch):
-    monkeypatch.setattr(same_host, "_WATCH_SECONDS", 60)
     monkeypatch.setattr("uuid.uuid4", mock.Mock(return_value=mock.Mock(__str__=lambda _: "one", hex="one")))
     first, second = node(**SHARING), node(**SHARING)
     monkeypatch.undo()
+    monkeypatch.setattr(same_host, "_watch", lambda *_: None)  # so that only the read can notice
     decoder = node(**NEAR, prefix_caching=False)
     assert first.worker.engine_id == second.worker.engine_id
     assert is_right(hand_off(first, decoder, "plain", 30), 30)
@@ -296,9 +338,13 @@ def test_a_notification_that_fails_loses_no_answer(node, log, monkeypatch):
     assert log.text.count("stay until their lease ends") == 1
 
 
-def test_too_little_shared_memory_stops_the_server(node, monkeypatch):
-    monkeypatch.setattr("kvpack.vllm._handoff.host_buffer._in_whole_pages", lambda _: 1 << 50)
-    with pytest.raises(ValueError, match=r"host buffer in shared memory .* kernel.shmmax"):
+@pytest.mark.parametrize("limit", ["max", "1000000"])
+def test_too_little_memory_stops_the_server(node, monkeypatch, tmp_path, limit):
+    monkeypatch.setattr(segment, "_MEMORY_LIMIT", tmp_path / "memory.max")
+    segment._MEMORY_LIMIT.write_text(limit)
+    if limit == "max":
+        monkeypatch.setattr("kvpack.vllm._handoff.host_buffer._in_whole_pages", lambda _: 1 << 50)
+    with pytest.raises(ValueError, match=r"host buffer in shared memory .* are available.* memory limit"):
         node(**SHARING)
 
 

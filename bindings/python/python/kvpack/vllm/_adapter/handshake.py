@@ -27,7 +27,9 @@ def announce(
 ) -> None:
     """vLLM skips fields that it does not know, so a peer without kvpack is not disturbed."""
     agent = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-    agent |= {f"kvpack_{name}": getattr(own, name) for name in ("dtypes", "device", *_BY_LAYER)}
+    agent |= {
+        f"kvpack_{name}": getattr(own, name) for name in ("dtypes", "device", "tensor_ranks", *_BY_LAYER)
+    }
     if describe_buffer:
         agent["kvpack_buffer"] = describe_buffer(agent["engine_id"])
     if packed_on_the_way:
@@ -91,6 +93,7 @@ def with_kvpacks_fields(peer: Side, ranks: list[dict[str, Any]]) -> Side:
     if (is_packed or CPU_BACKEND in added["backends"].values()) and not added["layers"]:
         raise Refusal(peer, "layout", "they are packed, but it does not say how", "restart it")
     dtypes, added["device"] = ranks[0].get("kvpack_dtypes"), str(ranks[0].get("kvpack_device", ""))
+    added["stated_ranks"] = int(ranks[0].get("kvpack_tensor_ranks", 0))
     added["shared_buffers"] = tuple(rank.get("kvpack_buffer") for rank in ranks)
     return replace(peer, runs_kvpack=bool(dtypes), dtypes=dtypes and (dtypes[0], dtypes[1]), **added)
 

@@ -1,4 +1,8 @@
-"""All that NIXL does for a peer whose blocks come through shared memory: it tells the peer to free them."""
+"""All that NIXL does for a peer whose blocks come through shared memory: it tells the peer to free them.
+
+vLLM's own read is passed by. The check of a ticket stands in for its check of the lease, and the seal for its
+check that the peer has not registered its memory anew.
+"""
 
 import time
 from typing import Any

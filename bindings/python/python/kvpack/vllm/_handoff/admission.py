@@ -41,6 +41,10 @@ class Admission:
         if own.layers and peer.context_ranks > 1:
             cause = "its tokens are spread over ranks"
             raise Refusal(peer, "parallelism", cause, "run it without decode context parallelism")
+        ranks_are_alike = (own.is_latent or own.kv_heads == 1) and not own.states
+        if peer.stated_ranks not in (0, peer.tensor_ranks) and not ranks_are_alike:
+            cause = f"it has {peer.stated_ranks} ranks, and the ticket says {peer.tensor_ranks}"
+            raise Refusal(peer, "parallelism", cause, "have the router pass tp_size on")
 
         self.arriving = {name: self._form(name) for name in own.layers}
         if not self.arriving:

@@ -52,7 +52,7 @@ def _map(size: int, for_same_host: bool) -> tuple[Any, OwnBuffer | None]:
         kind, remedy = "host buffer", "set a smaller --kv-cache-memory-bytes"
         if for_same_host:
             kind = "host buffer in shared memory"
-            remedy += ", raise the sysctls kernel.shmmax and kernel.shmall, or leave kvpack_same_host out"
+            remedy += ", or allow more: see the container's memory limit, kernel.shmmax and kernel.shmall"
         cause = f"kvpack cannot allocate a {kind} of {_gibibytes(size)}, the size of the KV cache ({error})"
         raise BadSetting(f"{cause}. To fix it, {remedy}.") from None
 

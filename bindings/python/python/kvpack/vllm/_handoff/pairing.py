@@ -88,9 +88,10 @@ class Pairing:
 
     def _states(self, count: int, ids: list[int]) -> list[int]:
         """As vLLM pairs them: the peer's last ones. This server may have one more, for its own next token."""
-        if count > len(ids) + bool(ids):
-            cause = f"it holds {len(ids)} recurrent states, not {count}"
-            raise Refusal(self._peer, "length", cause, "give both the same --mamba-cache-mode")
+        is_alike = self._peer.block_size * self._per_id == self._block_size or not self._is_shared
+        if count > len(ids) + bool(ids) or (max(count, len(ids)) > 1 and not is_alike):
+            cause = f"its {len(ids)} recurrent states cannot be paired with {count}"
+            raise Refusal(self._peer, "state", cause, f"{_SAME_SIZE} and --mamba-cache-mode")
         return ids[max(0, len(ids) - count) :] if self._is_shared else ids
 
     def _in_group(self, group: Group, load: Load, count: int, ids: list[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
@@ -57,6 +58,7 @@ class Receiver:
             if isinstance(error, Refusal):
                 remember(self.refused, engine_id, error, limit=256)
                 self.report.refusal(error, is_request=False)
+                traceback.clear_frames(error.__traceback__)  # which would keep shared memory attached
             else:
                 self.refused.pop(engine_id, None)
             raise

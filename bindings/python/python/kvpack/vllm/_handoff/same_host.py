@@ -1,5 +1,7 @@
 """Converts a peer's blocks straight out of its shared host buffer, so that NIXL moves no bytes."""
 
+import itertools
+import os
 import threading
 import time
 import weakref
@@ -38,6 +40,8 @@ class SameHostConversion(Conversion):
         self._layers, *others = (buffer.layers for buffer in buffers.values())
         if any(layers != self._layers for layers in others):
             raise ValueError("its ranks differ")
+        if self._layers.keys() != {name for group in own.groups for name in group.layers}:
+            raise ValueError("it has other layers")
         self.pairing, alike = Pairing(own, self.peer, is_shared=True), defaultdict(list)
         for index, group in enumerate(own.groups):
             for name in group.layers:
@@ -54,7 +58,10 @@ class SameHostConversion(Conversion):
         for _, read in self._reads:
             read([], [])  # the core checks the two sides against each other
         self._block_bytes = [sum(own.caches[name][0].nbytes for name in group.layers) for group in own.groups]
-        threading.Thread(target=_watch, args=[weakref.ref(self)], name="kvpack-peer", daemon=True).start()
+        chores = itertools.chain(*(buffer.map_pages() for buffer in buffers.values()))
+        threading.Thread(
+            target=_watch, args=[weakref.ref(self), chores], name="kvpack-peer", daemon=True
+        ).start()
 
     def _attention(self, buffers: _Buffers, names: list[str], arriving: Form) -> Iterator[partial[None]]:
         caches, form = [self._own.caches[name] for name in names], self._own.layers[names[0]]
@@ -109,8 +116,10 @@ def _bytes(pages: list[Any], parts: list[int], at: int, share: slice) -> kvpack.
     return kvpack.Cache.latent([row.narrow(2, sum(parts[:at]), parts[at])[..., share] for row in rows])
 
 
-def _watch(reference: "weakref.ref[SameHostConversion]") -> None:
-    """An idle server takes no steps in which it could notice."""
+def _watch(reference: "weakref.ref[SameHostConversion]", chores: Iterator[bool]) -> None:
+    """An idle server takes no steps in which it could notice a peer's end."""
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))  # off the one core to which vLLM pins its worker
     while (conversion := reference()) and not conversion.let_go_if_ended():
         del conversion
-        time.sleep(_WATCH_SECONDS)
+        if not next(chores, False):
+            time.sleep(_WATCH_SECONDS)

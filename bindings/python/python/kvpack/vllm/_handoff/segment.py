@@ -8,10 +8,14 @@ import ctypes
 import mmap
 import os
 import weakref
+from pathlib import Path
 from typing import Any
 
+import psutil
+
 _IPC_PRIVATE, _IPC_RMID, _IPC_STAT, _SHM_RDONLY = 0, 0, 2, 0o10000
-_OWNER_ONLY, _TO_BE_REMOVED = 0o600, 0o1000
+_OWNER_ONLY, _TO_BE_REMOVED, _MADV_POPULATE_READ = 0o600, 0o1000, 22
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")  # of a container
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.shmat.restype = ctypes.c_ssize_t
@@ -31,6 +35,8 @@ class _Status(ctypes.Structure):
 
 def create(size: int) -> tuple[int, Any]:
     """A new segment's id and its zeroed bytes. All its pages are taken now, so none can be lacking later."""
+    if size > (room := _room()):  # Linux would grant it, and then kill a process
+        raise OSError(f"only {max(0, room) / 2**30:.2f} GiB are available")
     segment = _checked(_libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _OWNER_ONLY))
     try:
         memory = _attach(segment, size, 0)
@@ -53,6 +59,17 @@ def read_only(segment: int, size: int) -> Any:
     if not exists(segment, size):
         raise FileNotFoundError("this user has no such shared memory here")
     return _attach(segment, size, _SHM_RDONLY)
+
+
+def populate(memory: Any, start: int, size: int) -> None:
+    """Only a hint, which Linux takes from 5.14 on."""
+    _libc.madvise(ctypes.byref(memory, start), ctypes.c_size_t(size), _MADV_POPULATE_READ)
+
+
+def _room() -> int:
+    limit = _MEMORY_LIMIT.read_text().strip() if _MEMORY_LIMIT.exists() else "max"
+    available: int = psutil.virtual_memory().available
+    return available if limit == "max" else min(available, int(limit) - psutil.Process().memory_info().rss)
 
 
 def _attach(segment: int, size: int, flags: int) -> Any:

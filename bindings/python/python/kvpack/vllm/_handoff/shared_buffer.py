@@ -8,6 +8,7 @@ Only the server stays attached to the seal, so it vanishes when the server ends.
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from . import segment
 from .sides import Server, Side
 
-_SEAL_BYTES = 32
+_SEAL_BYTES, _PIECE_BYTES = 32, 16 << 20
 
 
 class NotShared(Exception):
@@ -67,15 +68,20 @@ class PeerBuffer:
         if bytes(segment.read_only(self.seal, _SEAL_BYTES)) != _digest(peer.engine_id, rank, description):
             raise NotShared("the shared memory that it names is not its own")
         fields = json.loads(description)
-        self._bytes = torch.frombuffer(
-            segment.read_only(fields["segment"], fields["bytes"]), dtype=torch.uint8
-        )
+        self._memory = segment.read_only(fields["segment"], fields["bytes"])
         self.layers: dict[str, Any] = fields["layers"]
 
     def view(self, name: str, dtype: Any) -> Any:
         """torch refuses a view that reaches outside the buffer."""
         layer = self.layers[name]
-        return self._bytes.view(dtype).as_strided(layer["shape"], layer["strides"], layer["offset"])
+        elements = torch.frombuffer(self._memory, dtype=torch.uint8).view(dtype)
+        return elements.as_strided(layer["shape"], layer["strides"], layer["offset"])
+
+    def map_pages(self) -> Iterator[bool]:
+        """A piece at each step. Else each page's first read is a fault, which takes five times as long."""
+        for start in range(0, len(self._memory), _PIECE_BYTES):
+            segment.populate(self._memory, start, min(_PIECE_BYTES, len(self._memory) - start))
+            yield True
 
 
 def is_standing(seal: int) -> bool:
