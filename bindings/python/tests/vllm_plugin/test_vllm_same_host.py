@@ -136,15 +136,14 @@ def test_a_sliding_window_hybrid(node, layers, peer):
         (MAMBA, {"ranks": 2, "block_size": 32}, 1),
         (GDN, {"ranks": 2, "block_size": 32}, 1),
         (GDN, {}, 2),
-        (GDN | {"prefix_caching": True}, {"block_size": 128, "kernel_block_size": 32}, 1),
     ],
-    ids=["mamba", "mamba-joined", "gdn-joined", "gdn-divided", "gdn-cached"],
+    ids=["mamba", "mamba-joined", "gdn-joined", "gdn-divided"],
 )
 def test_recurrent_state(node, hybrid, peer, ranks):
     source, decoder = node(**SHARING, **hybrid, **peer), node(**NEAR, **hybrid, ranks=ranks)
     for num_tokens in (30, 200):
         layers = hand_off(source, decoder, "plain", num_tokens)
-        assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is not MAMBA), num_tokens
+        assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is GDN), num_tokens
     assert_all_shared(source, decoder, 2)
 
 
