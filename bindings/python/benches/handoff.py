@@ -1,4 +1,4 @@
-"""Times the ways from a GPU's plain KV cache to host memory, as times one dense copy to pinned memory.
+"""Times the ways from a GPU's plain KV cache to host memory and back, as times one dense copy.
 
 The cache is Qwen3-0.6B's after 9,216 tokens, with its blocks scattered on both sides. Each way's bytes are
 checked against torch's before it is timed. It needs a CUDA GPU, torch and Triton. Rows go to standard error.
@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,8 +75,9 @@ class Handoff:
         self.dense = torch.randn(LAYERS * USED, *BLOCK, dtype=torch.bfloat16, device="cuda")
         self.pinned = torch.empty_like(self.dense, device="cpu", pin_memory=True)
 
-    def copy(self, blocks: int) -> Entrant:
+    def copy(self, blocks: int, back: bool) -> Entrant:
         source, destination = self.dense[: LAYERS * blocks], self.pinned[: LAYERS * blocks]
+        source, destination = (destination, source) if back else (source, destination)
         return Entrant({"way": "copy"}, lambda: destination.copy_(source))
 
     def checked(self, row: Row, run: Callable[[], object], host: list[torch.Tensor], blocks: int) -> Entrant:
@@ -120,15 +122,36 @@ class Handoff:
             row | {"tcmalloc": "tcmalloc" in os.environ.get("LD_PRELOAD", "")}, run, self.pageable, USED
         )
 
-    def race(self, entrants: list[Entrant], rounds: int, blocks: int = USED) -> Iterator[Row]:
-        entrants = [self.copy(blocks), *entrants]
+    def back(self, layout: str) -> Entrant:
+        """From packed blocks in registered memory to plain ones on the GPU."""
+        host = [torch.zeros_like(layer) for layer in self.registered]
+        if failure := register(self, host, self.gpu[0].device):
+            sys.exit(failure)
+        for source, layer in zip(self.gpu, host, strict=True):
+            layer[self.places] = by_torch(source[self.sources], layout).cpu()
+        gpu = [torch.zeros_like(layer) for layer in self.gpu]
+        caches = Cache.fused(host, order="head-major", layout=layout), Cache.fused(gpu, order="head-major")
+        entrant = Entrant(
+            {"way": "direct", "layout": layout}, partial(kvpack.convert, *caches, self.places, self.sources)
+        )
+        _device.taken.clear()
+        entrant.run()
+        is_right = all(a[self.sources].equal(b[self.sources]) for a, b in zip(gpu, self.gpu, strict=True))
+        if not is_right or list(_device.taken) != ["direct"]:
+            raise MismatchError(entrant.row)
+        return entrant
+
+    def race(
+        self, entrants: list[Entrant], rounds: int, blocks: int = USED, back: bool = False
+    ) -> Iterator[Row]:
+        entrants = [self.copy(blocks, back), *entrants]
         time.sleep(OPENMP_SPIN_SECONDS)
         times = medians({index: entrant.time for index, entrant in enumerate(entrants)}, rounds)
         for index, entrant in enumerate(entrants):
             figures = {"ms": times[index] * 1e3, "cpu_ms": statistics.median(entrant.cpu_seconds[1:]) * 1e3}
             figures["times_the_copy"] = times[index] / times[0]
             yield {
-                "step": "hand-off",
+                "step": "back to the GPU" if back else "hand-off",
                 "tokens": blocks * BLOCK[1],
                 **entrant.row,
                 **{k: round(v, 3) for k, v in figures.items()},
@@ -188,6 +211,9 @@ def cpu_rows(args: argparse.Namespace, copy_ms: float) -> Iterator[Row]:
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
     handoff = Handoff()
     if not args.only_vllm:
+        yield from handoff.race([handoff.back(layout) for layout in ("vec", "amx")], args.rounds, back=True)
+        if args.only_back:
+            return
         yield from kvpack_rows(handoff, args)
     rows = list(vllm_rows(handoff, args.rounds))
     yield from rows
@@ -210,6 +236,7 @@ def main() -> None:
         "--program", help="the path of the kvpack program, to race the CPU backends and touch"
     )
     parser.add_argument("--only-vllm", action="store_true", help="leave kvpack out")
+    parser.add_argument("--only-back", action="store_true", help="time only the way back to the GPU")
     parser.add_argument("--json", action="store_true", help="write the record to standard output")
     args = parser.parse_args()
 

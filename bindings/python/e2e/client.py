@@ -51,6 +51,17 @@ def prefill(server, prompt, salt=None):
     return reply.json()["kv_transfer_params"]
 
 
+def push(source, decoder, prompt):
+    """A router that pushes names the request, and sends it to both servers."""
+    name = uuid.uuid4().hex
+    transfer = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": name}
+    reply = post(source, prompt, max_tokens=1, request_id=name, kv_transfer_params=transfer)
+    ticket = reply.json()["kv_transfer_params"] | {"transfer_id": name}
+    return answer_of(
+        post(decoder, prompt, max_tokens=8, logprobs=0, request_id=name, kv_transfer_params=ticket)
+    )
+
+
 def decode(server, prompt, ticket, salt=None, max_tokens=8, logprobs=0):
     return post(server, prompt, salt, max_tokens=max_tokens, logprobs=logprobs, kv_transfer_params=ticket)
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
 # The interpreter of a GPU build of vLLM, if the run has a real GPU.
 GPU_PYTHON = os.environ.get("KVPACK_GPU_PYTHON")
+STORED_FILES = tempfile.TemporaryDirectory()
+STORES = {
+    "files": ("ExampleConnector", {"shared_storage_path": STORED_FILES.name}),
+    "lmcache": ("LMCacheMPConnector", {"lmcache.mp.host": "tcp://127.0.0.1"}),
+}
 CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 CONTAINER += ["sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -41,24 +47,28 @@ class Spec:
     model: str = MODEL  # or the name of one of `models`
     max_tokens: int = 2048
     caches_prefixes: bool = True
-    settings: tuple[str, ...] = ()  # those of kvpack's that are true
+    settings: tuple[str, ...] = ()  # those of the connector's that are true
     lease: int = 30  # kv_lease_duration
     cache_mib: int = 256
     device: str = "cpu"  # or "cuda", for a real GPU
     buffer: str = "cpu"  # kv_buffer_device
     sees_gpu: bool = False  # whether a CPU server's UCX may use CUDA
+    connector: str = "NixlConnector"  # or "" for a store alone
+    store: str = ""  # one of STORES
+    store_layout: str = "plain"
     is_contained: bool = False  # in the namespaces of `docker run --ipc=host --network=host`
     is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own
 
     def __str__(self):
         emulated = f"-emulated-{self.emulate}" if self.emulate else ""
         emulated += f"-sends-{self.sends}" if self.sends else ""
+        emulated += f"-{self.store}-{self.store_layout}" if self.store else ""
         kind = f"{self.device}-{self.role}-{Path(self.model).name}-{self.dtype}-{self.block_size}"
         return f"{kind}-tp{self.ranks}-kvpack-{self.kvpack}{emulated}"
 
     def deployment(self, random_model):
         transfer = {
-            "kv_connector": "NixlConnector",
+            "kv_connector": self.connector,
             "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[self.role],
             "kv_buffer_device": self.buffer,
             "kv_connector_extra_config": {"enforce_handshake_compat": False, "kv_lease_duration": self.lease}
@@ -66,6 +76,15 @@ class Spec:
         }
         if self.sends not in ("", "plain"):
             transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
+        if self.store:
+            name, keys = STORES[self.store]
+            store = {"kv_connector": name, "kv_role": "kv_both"}
+            store["kv_connector_extra_config"] = keys | {"kvpack_store_layout": self.store_layout}
+            both = {
+                "kv_connector": "MultiConnector",
+                "kv_connector_extra_config": {"connectors": [transfer, store]},
+            }
+            transfer = store | both if self.connector else store
         is_random = self.model in models.CONFIGS
         return [
             f"--model={random_model(self.model) if is_random else self.model}",

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from client import ask, decode, hand_off, prefill
+from client import ask, decode, hand_off, post, prefill, push
 from fleet import GPU_PYTHON, MAX_RUNNING, Spec, on_a_gpu, same_host
 from models import WINDOW, random_prompt
 
@@ -176,6 +176,67 @@ def test_sliding_window(started):
 @servers(replace(GPU, model="mamba", caches_prefixes=bool(GPU_PYTHON)), replace(DECODER, model="mamba"))
 def test_mamba(started):
     check_against_the_gpu(*started, list(map(random_prompt, (97, 1025, 1500))), MAMBA_TOLERANCE)
+
+
+PUSHES = {"connector": "NixlPushConnector"}
+
+
+@servers(replace(GPU, **PUSHES), replace(DECODER, **PUSHES), *STOCK)
+def test_pushed_transfers(started):
+    for prompt in map(random_prompt, (97, 256, 1500)):
+        assert push(*started[:2], prompt) == ask(*started[2:], prompt)
+
+
+def back_to_the_gpu(model, buffer):
+    gpu, cpu = pair("bf16", model=model)
+    gpu = replace(gpu, role="decode", buffer=buffer, sends="plain" * (buffer == "cpu"))
+    marks = [servers(replace(cpu, role="prefill", caches_prefixes=False), gpu)]
+    return pytest.param(marks=marks + [needs_a_gpu] * (buffer == "cuda"), id=f"{model}-{buffer}")
+
+
+@pytest.mark.parametrize(
+    (), [back_to_the_gpu(model, at) for model in ("dense", "gdn") for at in ("cpu", "cuda")]
+)
+def test_a_cpus_blocks_go_back_to_the_gpu(started):
+    cpu, gpu = started
+
+    def distances():
+        prompts = map(random_prompt, (97, 700, 1500))
+        return [distance(likeliest(gpu, each), likeliest(gpu, each, prefill(cpu, each))) for each in prompts]
+
+    right = distances()
+    gpu.wait_for_metric(3, "kvpack_converted_requests_total")
+    likeliest(gpu, random_prompt(1500, seed=1))  # or the blocks might still hold what they should
+    with gpu.switched_on("skip-state" if gpu.spec.model == "gdn" else "skip-attention"):
+        assert_tells_apart(right, distances())
+
+
+CHAT = {"settings": ("bidirectional_kv_xfer",)}
+
+
+@servers(replace(GPU, **CHAT), replace(DECODER, **CHAT))
+def test_an_earlier_turn_is_read_back(started):
+    gpu, cpu = started
+
+    def second_turn(seed):
+        """The GPU's own next token, and the CPU's four, each against the GPU alone."""
+        first = random_prompt(600, seed)
+        reply = post(
+            cpu, first, max_tokens=70, return_token_ids=True, kv_transfer_params=prefill(gpu, first)
+        ).json()
+        chat = first + reply["choices"][0]["token_ids"] + random_prompt(30, seed + 1)
+        reply = post(
+            gpu, chat, max_tokens=1, logprobs=20, kv_transfer_params=reply["kv_transfer_params"]
+        ).json()
+        expected, found = likeliest(gpu, chat), reply["choices"][0]["logprobs"]["top_logprobs"]
+        return distance(expected[:1], found), distance(
+            expected, likeliest(cpu, chat, reply["kv_transfer_params"])
+        )
+
+    right = second_turn(seed=1)
+    gpu.wait_for_metric(1, "kvpack_converted_requests_total")
+    with gpu.switched_on("skip-attention"):
+        assert_tells_apart(right, second_turn(seed=3))
 
 
 def near_and_far(model, **of_the_gpu):

@@ -5,6 +5,7 @@ from pathlib import Path
 from client import answer_of, ask, decode
 from fleet import Spec, on_a_gpu, same_host
 from models import random_prompt
+from test_stores import BESIDE_A_STORE, ON_A_STORE
 
 
 def buffers():
@@ -14,9 +15,13 @@ def buffers():
 
 
 def test_two_containers(fleet):
-    far, others = Spec("decode", "bf16", "strict", model="dense"), buffers().keys()
+    others, near = (
+        buffers().keys(),
+        same_host(Spec("decode", "bf16", "strict", model="dense"), is_contained=True),
+    )
     source = same_host(on_a_gpu("bf16", model="dense", block_size=32, chunk=100), is_contained=True)
-    source, near, far = fleet(source, same_host(far, is_contained=True), far)
+    fleet.start(source, near, BESIDE_A_STORE, ON_A_STORE)  # the last for the next scenario, while these start
+    source, near, far = fleet(source, near, BESIDE_A_STORE)
     for length, salt in [(97, None), (300, "shared"), (420, "shared")]:
         assert ask(source, near, random_prompt(length), salt) == ask(source, far, random_prompt(length), salt)
     near.wait_for_metric(3, "kvpack_peer_requests_total", way="shared_memory")
@@ -28,6 +33,6 @@ def test_two_containers(fleet):
 
     source.stop(at_once=True)
     near.wait_until(lambda: buffer not in buffers())
-    assert answer_of(decode(near, random_prompt(97), None)) == answer_of(decode(far, random_prompt(97), None))
+    assert answer_of(decode(near, random_prompt(50), None)) == answer_of(decode(far, random_prompt(50), None))
     near.stop(at_once=True)  # `unshare` does not pass a signal on
     fleet.stop(source.spec, near.spec)

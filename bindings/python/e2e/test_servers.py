@@ -3,10 +3,11 @@
 import math
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
-from client import answer_of, ask, ask_at_once, decode, hand_off, prefill, prompt
+from client import answer_of, ask, ask_at_once, decode, hand_off, prefill, prompt, push
 from fleet import Spec
 from oracle import (
     CONCURRENT,
@@ -145,6 +146,15 @@ def test_host_buffer(fleet, oracle, sends):
         assert hand_off(source, stock, PROMPT).status_code == 500
         assert "expects same kv_cache_layout" in stock.log
     fleet.stop(source.spec)
+
+
+def test_pushed_transfers(fleet, oracle):
+    expected, pushes = oracle("bf16").answer, {"connector": "NixlPushConnector", "kvpack": "strict"}
+    source, server = fleet(replace(GPU, **pushes), replace(KVPACK, **pushes))
+    with source.switched_on("stale-nan"):
+        assert push(source, server, PROMPT) == expected
+    server.wait_for_metric(1, "kvpack_peer_requests_total", way="nixl_push")
+    fleet.stop(source.spec, server.spec)
 
 
 def test_other_packed_layout(fleet, oracle):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.vllm._handoff.admission import Admission
+from kvpack.vllm._handoff.admission import Admission, obstacle
 from kvpack.vllm._handoff.pairing import Load, Pairing
-from kvpack.vllm._handoff.receiver import Receiver, obstacle
+from kvpack.vllm._handoff.receiver import Receiver
 from kvpack.vllm._handoff.report import Report
 from kvpack.vllm._handoff.settings import Settings
 from kvpack.vllm._handoff.sides import Form, Group, Refusal, Server, Side

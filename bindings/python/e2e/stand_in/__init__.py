@@ -19,6 +19,8 @@ def register():
     sleepy_nixl.install()
     if current_platform.is_cpu():  # a real GPU's server is otherwise left as it is
         register_on_a_cpu()
+    if os.environ["KVPACK_VLLM"] != "off":
+        skip_conversions_on_request()
 
 
 def register_on_a_cpu():
@@ -51,7 +53,6 @@ def register_on_a_cpu():
 
         CpuPlatform.pack_kv_cache = classmethod(pack_kv_cache)
     else:
-        skip_conversions_on_request()
         witness.watch("pack")
         witness.watch("convert")
         witness.watch_the_ledger()
@@ -66,10 +67,10 @@ def register_on_a_cpu():
 
 def skip_conversions_on_request():
     """Shows what a wrong cache would answer."""
-    from kvpack.vllm._handoff import conversion
+    from kvpack.vllm._handoff.moves import Move
 
-    def skip(kind, switch, run):
-        kind.run = lambda *args: 0 if switched_on(switch) else run(*args)
+    def run(move, *blocks, **request):
+        if not switched_on("skip-attention" if "num_tokens" in request else "skip-state"):
+            stock(move, *blocks, **request)
 
-    skip(conversion._Call, "skip-attention", conversion._Call.run)
-    skip(conversion._Transpose, "skip-state", conversion._Transpose.run)
+    stock, Move.__call__ = Move.__call__, run

@@ -91,6 +91,23 @@ def time_the_scheduler(connector):
     stretch("after", "update_connector_output", begins=is_reported, ends=is_reported)
 
 
+def time_a_store(connector):
+    """The worker's calls in which blocks can move."""
+
+    def timed(method):
+        def replacement(*args, **kwargs):
+            start, result = time.perf_counter(), method(*args, **kwargs)
+            if (seconds := time.perf_counter() - start) > 50e-6 and switched_on("stored"):
+                record("stored", seconds)
+            return result
+
+        return replacement
+
+    names = "bind_connector_metadata start_load_kv wait_for_layer_load save_kv_layer wait_for_save"
+    for name in [*names.split(), "get_transfer_results"]:
+        setattr(connector, name, timed(getattr(connector, name)))
+
+
 def time_the_worker():
     """The time in the connector's two calls of each step, and the part of it in which NIXL moves bytes."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -118,7 +135,9 @@ def time_the_worker():
     def create_connector(*args, **kwargs):
         """The instance's methods, so that kvpack's overrides are timed too."""
         connector = create(*args, **kwargs)
-        if connector.connector_scheduler:
+        if not hasattr(connector, "connector_scheduler"):
+            time_a_store(connector)
+        elif connector.connector_scheduler:
             time_the_scheduler(connector)
         else:
             workers.append(connector.connector_worker)

@@ -50,8 +50,11 @@ def node(model, background):
     started = []
     yield lambda model=model, **options: Node(model, started, **options)
     workers = [worker for each in started for worker in each.workers]
-    for worker in workers:  # a handshake that a heartbeat began must not outlive its peer
-        worker.connector_worker._handshake_initiation_executor.shutdown()
+    for worker in (child for each in workers for child in getattr(each, "sub_connectors", [each])):
+        if hasattr(
+            worker, "connector_worker"
+        ):  # a handshake that a heartbeat began must not outlive its peer
+            worker.connector_worker._handshake_initiation_executor.shutdown()
     for worker in workers:
         worker.shutdown()
     for each in started:

@@ -24,11 +24,14 @@ def same_bytes(a, b):
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
+def write_by_vllm(cache, rows, slots, isa):
+    ops.cpu_attn_reshape_and_cache(*rows.chunk(2, dim=2), *halves(cache), slots, isa)
+
+
 def packed_by_vllm(cache, blocks, isa):
     packed, block_size = cache.clone(), cache.shape[2]
-    key, value = cache[blocks].transpose(1, 2).flatten(0, 1).chunk(2, dim=2)
     slots = (torch.tensor(blocks)[:, None] * block_size + torch.arange(block_size)).flatten()
-    ops.cpu_attn_reshape_and_cache(key, value, *halves(packed), slots, isa)
+    write_by_vllm(packed, cache[blocks].transpose(1, 2).flatten(0, 1), slots, isa)
     return packed
 
 

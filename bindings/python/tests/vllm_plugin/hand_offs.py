@@ -47,7 +47,7 @@ def rocm(blocks):
     return torch.cat([keys.flatten(1), values.transpose(2, 3).flatten(1)], dim=1).view(blocks.shape)
 
 
-def prefill(source, num_tokens, layout):
+def prefill(source, num_tokens, layout, **fields):
     def write(cache, ids, computed):
         blocks = plain_blocks(cache, len(ids), computed, tail=torch.nan)
         if layout == "rocm":
@@ -56,7 +56,7 @@ def prefill(source, num_tokens, layout):
             kvpack.pack(blocks, range(len(ids)), layout=layout)
         cache[ids] = native(blocks) if layout == "native" else blocks
 
-    return source.prefill(num_tokens, write)
+    return source.prefill(num_tokens, write, **fields)
 
 
 def hand_off(source, decoder, layout, num_tokens=97):
@@ -91,11 +91,16 @@ def is_right(layers, num_tokens=97, tail=0, computed_in=None):
     return all(map(same_bytes, layers, expected))
 
 
-def hybrid_is_right(decoder, layers, num_tokens, is_transposed=False):
+def is_plain(layers, num_tokens=97, tail=0):
+    assert layers, "the request failed"
+    return all(same_bytes(each, plain_blocks(each, len(each), num_tokens, tail)) for each in layers)
+
+
+def hybrid_is_right(decoder, layers, num_tokens, is_transposed=False, rows_are_right=is_right):
     """Three layers of state and three of attention. The decoder computes the last token itself."""
     assert layers, "the request failed"
     loaded, expected = num_tokens - 1, matrices_after(num_tokens - 1)
-    return is_right([layer[: -(-loaded // layer.shape[2])] for layer in layers[3:]], loaded) and all(
+    return rows_are_right([layer[: -(-loaded // layer.shape[2])] for layer in layers[3:]], loaded) and all(
         (convolution == convolution_after(loaded)[:, None]).all()
         and matrices.equal(transposed(expected) if is_transposed else expected)
         for convolution, matrices in map(decoder.layers.read_states, layers[:3])

@@ -7,6 +7,7 @@ import os
 import socket
 import time
 import uuid
+from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -31,6 +32,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvpack.vllm import register
 
 LOOPBACK = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+os.environ["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # which NIXL needs, and vLLM reads only once
 kv_cache_utils.init_none_hash(sha256)
 sleepy_nixl.install()
 # Or a second process would import vLLM to inspect it.
@@ -64,6 +66,7 @@ class Node:
     """One server's scheduler, and each rank's connector and caches. `worker` and `caches` are the first's."""
 
     scheduler = None
+    forward = None  # a model that works layer by layer with the connector, as `forward(node, scheduled)`
 
     def __init__(
         self,
@@ -87,6 +90,9 @@ class Node:
         ranks=1,
         order="LBHNC",
         device=None,
+        role="kv_both",
+        module=None,
+        policy="fail",
         **extra,
     ):
         model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
@@ -95,7 +101,9 @@ class Node:
             cache_config=configs.CacheConfig(block_size=block_size),
             kv_transfer_config=configs.KVTransferConfig(
                 kv_connector=connector,
-                kv_role="kv_both",
+                kv_connector_module_path=module,
+                kv_role=role,
+                kv_load_failure_policy=policy,
                 kv_buffer_device="cpu",
                 kv_connector_extra_config={"enforce_handshake_compat": False, **extra},
             ),
@@ -108,6 +116,8 @@ class Node:
         layers = backend, kernel_block_size, dims, groups or [Full()]
         self._ranks, self.workers = [Caches(config, *layers, rank) for rank in range(ranks)], []
         self.layers, self._aggregator = self._ranks[0], KVOutputAggregator(ranks)
+        for name, cache in self.layers.tensors.items():
+            config.compilation_config.static_forward_context[name].kv_cache = cache
         self.caches, self.block_size = self.layers.tensors, block_size
         self.loaded_blocks, self.stats, self.tickets = [], [], {}
         if shared_layer:
@@ -149,7 +159,8 @@ class Node:
                 hash_block_size=block_size,
             )
         payloads = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
-        for payload in payloads.values():
+        payloads = {rank: payload for rank, payload in payloads.items() if payload}
+        for payload in payloads.values() if unsaid else ():
             fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
             fields.pop(unsaid, None)
             payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
@@ -171,7 +182,7 @@ class Node:
         self.scheduled_tokens = scheduled.num_scheduled_tokens
         for request in self.scheduled_tokens:
             model(request, self.scheduler.kv_cache_manager.get_block_ids(request))
-        loads = scheduled.kv_connector_metadata.reqs_to_recv.values()
+        loads = getattr(scheduled.kv_connector_metadata, "reqs_to_recv", {}).values()
         self.loaded_blocks += [sum(map(len, load.local_block_ids)) for load in loads]
         output = self._aggregator.aggregate([self._work(worker, scheduled) for worker in self.workers])
         with mock.patch.object(self.scheduler, "make_stats", self._keep_stats):
@@ -181,7 +192,10 @@ class Node:
     def _work(self, worker, scheduled):
         running = list(scheduled.num_scheduled_tokens)
         worker.bind_connector_metadata(copy.deepcopy(scheduled.kv_connector_metadata))
-        worker.start_load_kv(None)
+        layers = self.scheduler.vllm_config.compilation_config.static_forward_context
+        worker.start_load_kv(SimpleNamespace(no_compile_layers=layers, attn_metadata=dict.fromkeys(layers)))
+        if self.forward:
+            self.forward(self, scheduled)
         worker.wait_for_save()
         results = worker.get_transfer_results(scheduled.finished_req_ids)
         transfers = KVConnectorOutput(
@@ -208,14 +222,14 @@ class Node:
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def prefill(self, num_tokens, write):
+    def prefill(self, num_tokens, write, **fields):
         """Has `write(cache, blocks, tokens so far)` fill each layer at each step, and gives the ticket."""
 
         def model(_, tables):
             for rank in self._ranks:
                 rank.write(tables, write, request.num_computed_tokens)
 
-        request = self.submit(num_tokens, {"do_remote_decode": True})
+        request = self.submit(num_tokens, {"do_remote_decode": True, **fields})
         while not (outputs := self.step(model)):
             assert not request.is_finished()
         return outputs[0].kv_transfer_params

@@ -176,7 +176,10 @@ HOOK, HYBRID, MLA = {"kvpack": "hook"}, {"groups": [Window()]}, {"backend": "CPU
         (ROCM, GPU | {"kvpack": "on"}, "ROCM_ATTN is not known to order a page as FLASH_ATTN does"),
         (GPU | {"backend": "NEW"}, GPU | {"kvpack": "strict"}, "NEW is not known to order a page"),
         (ROCM, HOOK, "their layout is rocm"),
-        (STOCK_CPU, {"backend": "FLASH_ATTN"}, "they are packed for CPU attention"),
+        (STOCK_CPU, {"backend": "FLASH_ATTN"}, "it does not run kvpack, so its layout is unknown"),
+        ({}, {"backend": "FLASH_ATTN"} | HOOK, "cannot unpack them here, since KVPACK_VLLM is hook"),
+        ({}, {"backend": "ROCM_ATTN"}, "cannot unpack them here, since the cache of layers.0.attn"),
+        ({"block_size": 32}, {"backend": "FLASH_ATTN"}, "they hold 32 tokens, not 64, and on this path"),
         (GPU | HYBRID, HYBRID | HOOK, "vLLM would not pack them"),
         (STOCK_CPU | HYBRID | {"block_size": 32}, HYBRID | HOOK, "they hold 32 tokens, not 64"),
         (GPU | {"block_size": 32}, HOOK, "vLLM may misplace blocks"),
@@ -233,13 +236,6 @@ def test_a_draft_models_dtype_in_the_hash_does_not_hide_the_peers(node, monkeypa
     )
     assert hand_off(node(**GPU, dtype="float16", kv_cache_dtype="float16"), node(), "plain") is None
     assert "they hold float16" in log.text
-
-
-def test_a_pushing_connector_refuses_plain_blocks(node):
-    worker = node(connector="NixlPushConnector").worker.connector_worker
-    source = node(**GPU, connector="NixlPushConnector").scheduler.connector.connector_scheduler
-    with pytest.raises(RuntimeError, match="vLLM would not pack them"):
-        worker._nixl_handshake("127.0.0.1", source.side_channel_port, 1, source.engine_id)
 
 
 def test_a_layout_that_kvpack_does_not_know(node, monkeypatch, log):

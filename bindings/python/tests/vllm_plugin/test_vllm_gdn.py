@@ -48,7 +48,7 @@ def test_a_gpus_state_is_transposed_and_a_cpus_is_not(node, log):
         assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=True)
     assert log.text.count("of 64; recurrent state transposed") == 1
     # Five blocks of attention and two states, in three layers each. The CPU's one block is full.
-    assert metrics(decoder)["kvpack_converted_bytes_total"] == 3 * (5 * 32768 + 2 * 2048)
+    assert metrics(decoder)["kvpack_converted_bytes_total"] == 3 * (5 * 32768 + 2 * 2816)
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [(1, 2), (2, 1), (2, 2), (4, 1)])

@@ -117,13 +117,6 @@ def test_a_decoder_that_only_refuses_takes_its_own_layout_and_no_other(node, log
     assert f"their layout is {OTHER_LAYOUT}, not {OWN_LAYOUT}" in log.text
 
 
-def test_a_gpu_decoder_refuses_packed_blocks(node, log):
-    assert (
-        hand_off(node(**BUFFERED, kvpack_send_layout="vec"), node(**GPU | {"kvpack": "on"}), "plain") is None
-    )
-    assert "this server reads plain rows" in log.text
-
-
 def test_a_handshake_that_is_encoded_afresh_is_announced_again(node):
     connector = node(**BUFFERED, kvpack_send_layout="vec").worker
     payload = connector.get_handshake_metadata()

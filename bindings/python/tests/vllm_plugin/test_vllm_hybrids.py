@@ -121,7 +121,6 @@ UNTELLING = "it names only the backend of its recurrent layers"
         (GPU | MAMBA, MAMBA | {"kvpack": "hook", "kvpack_peer_layout": "vec"}, UNTELLING),
         (ANNOUNCING_GPU | MAMBA, MAMBA | {"kvpack": "hook"}, "vLLM would not pack them"),
         (STOCK_CPU | MAMBA, ANNOUNCING_GPU | MAMBA, UNTELLING),
-        (MAMBA, ANNOUNCING_GPU | MAMBA, "they are packed for CPU attention"),
         (GPU | ATTENTION_FIRST, ATTENTION_FIRST, "it does not say how it holds its recurrent state"),
         (STOCK_CPU | ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
         (ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "in bfloat16 and bfloat16, not"),

@@ -1,5 +1,6 @@
 """What an operator sees: startup, strict mode, untested releases, the log and the metrics."""
 
+import copy
 import logging
 import os
 import types
@@ -62,6 +63,19 @@ def test_each_server_says_once_that_kvpack_is_loaded(configure, log, mode, is_cp
     assert lines(log, logging.WARNING) == []
 
 
+@pytest.mark.parametrize("layout", ["plain", "native"])
+@pytest.mark.parametrize("transfer", [STORAGE, BOTH], ids=["alone", "inherited"])
+def test_strict_starts_with_a_store_whose_layout_is_stated(configure, log, transfer, layout):
+    keys = copy.deepcopy(transfer.get("kv_connector_extra_config", {})) | {"kvpack_store_layout": layout}
+    configure("strict", transfer | {"kv_connector_extra_config": keys})
+    assert lines(log, logging.WARNING) == []
+
+
+def test_a_store_layout_must_be_one_of_two(configure):
+    with pytest.raises(ValueError, match="kvpack_store_layout is 'vec', and must be 'plain' or 'native'"):
+        configure("on", STORAGE | {"kv_connector_extra_config": {"kvpack_store_layout": "vec"}})
+
+
 @pytest.mark.parametrize(
     ("transfer", "name"),
     [(STORAGE, "ExampleConnector"), (BOTH, "ExampleConnector"), (BY_PATH, "nixl.NixlConnector")],
@@ -70,6 +84,7 @@ def test_another_connector_is_named(configure, log, transfer, name):
     configure("on", transfer)
     (warning,) = lines(log, logging.WARNING)
     assert f"{name} loads" in warning
+    assert "Set kvpack_store_layout" in warning
     with pytest.raises(RuntimeError, match=f"KVPACK_VLLM is strict, but .*{name}"):
         configure("strict", transfer)
 
@@ -85,8 +100,8 @@ def test_strict_needs_a_connector(configure):
 
 
 def test_strict_needs_to_convert(node):
-    with pytest.raises(RuntimeError, match=r"would run without conversion.* \(the connector pushes\)"):
-        node(kvpack="strict", connector="NixlPushConnector")
+    with pytest.raises(RuntimeError, match=r"would run without conversion.* \(the scheduler's block size"):
+        node(kvpack="strict", block_size=128, kernel_block_size=64)
 
 
 @pytest.mark.parametrize(

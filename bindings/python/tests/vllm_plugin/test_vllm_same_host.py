@@ -240,7 +240,7 @@ def test_another_models_heads_are_not_taken(node, log, tmp_path):
 
 def test_another_models_layers_are_not_taken(node, log):
     assert hand_off(node(**SHARING, dims=(64,) * 4), node(**NEAR), "plain") is None
-    assert "it has other layers" in log.text
+    assert "it has other layers or cache groups" in log.text
 
 
 def test_blocks_outside_the_buffer_fail_only_their_request(node, monkeypatch):

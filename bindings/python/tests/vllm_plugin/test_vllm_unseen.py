@@ -22,9 +22,11 @@ from kvpack.vllm._connector.protections import (
     HOST_BUFFER,
     HYBRIDS,
     LOST_CHUNKS,
+    OTHER_CONNECTORS,
     PACKED_PEERS,
     PEERS,
     QUIET_REFUSALS,
+    READ_BACK,
     STOCK_DTYPE,
     TICKETS,
     WINDOW_EDGE,
@@ -48,6 +50,9 @@ WITHOUT_NAMES = {
     names.Counts: {CONVERSION},
     names.Listener: {CONFIRMING},
     names.Reads: {CONVERSION},
+    names.Arrivals: {CONVERSION},
+    names.Buffering: {READ_BACK},
+    names.Classes: {OTHER_CONNECTORS},
     names.Copy: {HOST_BUFFER},
     names.HostBuffer: {HOST_BUFFER},
     names.Syncs: {HOST_BUFFER},
@@ -55,11 +60,12 @@ WITHOUT_NAMES = {
     names.StepSaves: {HOST_BUFFER, LOST_CHUNKS},
     names.Backoff: {WINDOW_EDGE},
 }
-# By the hook's tests, and by those of shared memory.
+# By the hook's tests, and by those of shared memory, stores and GPUs.
 TAKEN_AWAY_ELSEWHERE = (names.CpuAttention, names.Notices, names.RemoteRequest, names.Agent)
+TAKEN_AWAY_ELSEWHERE += (names.BlockHashes, names.StepLoads)
 WITHOUT_PUBLIC = {
     (f"{NIXL}:NixlConnector", "connector_worker"): {PEERS, CONVERSION, HOST_BUFFER},
-    (f"{NIXL}:NixlConnector", "connector_scheduler"): {CONFIRMING, LOST_CHUNKS, WINDOW_EDGE},
+    (f"{NIXL}:NixlConnector", "connector_scheduler"): {CONFIRMING, LOST_CHUNKS, READ_BACK, WINDOW_EDGE},
     ("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups"): {
         HYBRIDS,
         CONVERSION,

@@ -1,6 +1,7 @@
 """Reads how a server's cache is laid out from vLLM's configuration."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import vllm
@@ -53,10 +54,13 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
     modules = config.compilation_config.static_forward_context
     recurrent = {name: (modules[name], spec) for name, spec in specs.items() if hasattr(spec, "shapes")}
     matrices = {name: state.matrices(*layer, caches[name]) for name, layer in recurrent.items()}
+    dtypes = str(config.model_config.dtype), config.cache_config.cache_dtype
+    plain = [name for name in even if backends.get(name) in settings.plain_backends]
     return Server(
         tensor_ranks=config.parallel_config.tensor_parallel_size,
         is_cpu=current_platform.is_cpu(),
-        dtypes=(str(config.model_config.dtype), config.cache_config.cache_dtype),
+        context_ranks=config.parallel_config.decode_context_parallel_size,
+        dtypes=dtypes,
         layers={name: _form(config, name, caches[name], name in even) for name in packed},
         backends=backends,
         states={name: state.describe(*layer, backends[name]) for name, layer in recurrent.items()},
@@ -64,6 +68,7 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
         settings=settings,
         caches=caches,
         groups=groups,
+        plain_layers=dict.fromkeys(plain, Form(element_type(*dtypes), "plain")),
         even_layers=even,
         matrices={name: view for name, view in matrices.items() if view is not None},
         state_parts={name: state.parts(spec, backends[name]) for name, (_, spec) in recurrent.items()},
@@ -72,6 +77,18 @@ def read_server(config: Any, settings: Settings, caches: dict[str, Any], groups:
         is_latent=config.model_config.use_mla,
         caches_prefixes=config.cache_config.enable_prefix_caching,
     )
+
+
+def swaps(config: Any, other_view: Callable[[Any], Any]) -> list[tuple[dict[str, Any], object, object]]:
+    """Of each layer that has a cache: its attributes, its `kv_cache`, and the other view of that."""
+    found: list[tuple[dict[str, Any], object, object]] = []
+    for layer in config.compilation_config.static_forward_context.values():
+        attributes: dict[str, Any] = vars(layer)
+        if isinstance(own := attributes.get("kv_cache"), tuple):  # the parts of a recurrent state
+            found.append((attributes, own, tuple(map(other_view, own))))
+        elif own is not None and own.numel():
+            found.append((attributes, own, other_view(own)))
+    return found
 
 
 def _form(config: Any, name: str, cache: Any, is_even: bool) -> Form:

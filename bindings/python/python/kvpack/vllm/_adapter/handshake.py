@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import zmq
 
-from .._handoff.sides import CPU_BACKEND, Form, Refusal, Side
+from .._handoff.sides import CPU_BACKEND, Form, Refusal, Server, Side
 from .names import SideChannel
 
 # A decoder without kvpack would pack such blocks again, but it cannot take an order that it does not know.
@@ -38,14 +38,14 @@ def announce(
     payload.agent_metadata_bytes = msgspec.msgpack.encode(agent)
 
 
-def disguised(agent: Any, own: Side, converts: bool) -> Any:
+def disguised(agent: Any, own: Server, converts: bool) -> Any:
     """Shows vLLM an admitted peer in such a way that it does nothing to the blocks that kvpack will do."""
     if getattr(agent, "kv_cache_layout", "").endswith(_PACKED_MARK):
         agent.kv_cache_layout = agent.kv_cache_layout.removesuffix(_PACKED_MARK)
         agent.attn_backend_name = CPU_BACKEND
-    if converts:
+    if converts and own.layers:
         agent.attn_backend_name = own.backend
-    if converts and not own.states:  # `Pairing` has expanded the peer's ids
+    if converts and own.pairs_blocks and not own.states:  # `Pairing` has expanded the peer's ids
         if hasattr(agent, "physical_blocks_per_group"):  # from 0.36
             agent.physical_blocks_per_group = [1] * len(agent.physical_blocks_per_group)
         else:

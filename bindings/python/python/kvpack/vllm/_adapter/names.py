@@ -39,6 +39,10 @@ class Factory(Names, at="vllm.distributed.kv_transfer.kv_connector.factory:KVCon
     _registry: dict[str, Callable[[], type]]
 
 
+class Classes(Names, at=Factory.at):
+    get_connector_class: Callable[[object], type]
+
+
 class CpuAttention(Names, at="vllm.v1.attention.backends.cpu_attn"):
     _get_attn_isa: Callable[[object, int, int], str]
 
@@ -81,10 +85,17 @@ class Counts(Names, at=f"{_NIXL}.stats:NixlKVConnectorStats"):
 class Reads(Names, at=_WORKER):
     _read_blocks_for_req: Callable[[str, Transfer], None]
     _background_nixl_handshake: Callable[[str, str, Transfer], None]
+    _failed_recv_reqs: Queue[str]
+
+
+class Arrivals(Names, at=_WORKER):
     _cleanup_remote_engine: Callable[..., None]
     post_process_device_kv_on_receive: Callable[..., None]
-    _failed_recv_reqs: Queue[str]
     xfer_stats: Counts
+
+
+class StepLoads(Names, at=f"{_NIXL}.metadata:NixlConnectorMetadata"):
+    reqs_to_recv: dict[str, Transfer]
 
 
 class Notices(Names, at=_WORKER):
@@ -130,6 +141,14 @@ class Saves(Names, at=_SCHEDULER):
 class StepSaves(Names, at=f"{_NIXL}.metadata:NixlConnectorMetadata"):
     reqs_to_save: dict[str, Transfer]
     add_new_req_to_save: Callable[[str, _Blocks, object], None]
+
+
+class Buffering(Names, at=_SCHEDULER):
+    use_host_buffer: bool
+
+
+class BlockHashes(Names, at="vllm.v1.core.kv_cache_utils"):
+    get_group_id: Callable[[object], int]
 
 
 class Backoff(Names, at=_SCHEDULER):

@@ -20,7 +20,11 @@ class Notifier:
         return names.Notices.of(nixl)
 
     def __init__(self, nixl: object, receiver: Receiver) -> None:
-        self._worker, self._reads, self._receiver = names.Notices.of(nixl), names.Reads.of(nixl), receiver
+        self._worker, self._arrivals, self._receiver = (
+            names.Notices.of(nixl),
+            names.Arrivals.of(nixl),
+            receiver,
+        )
         agents = names.Agents.of(nixl)
         stock = agents.add_remote_agent
 
@@ -40,7 +44,7 @@ class Notifier:
             and isinstance(conversion, SameHostConversion)
             and conversion.let_go_if_ended()
         ):
-            self._reads._cleanup_remote_engine(engine_id, log_eviction=False)
+            self._arrivals._cleanup_remote_engine(engine_id, log_eviction=False)
         return engine_id in agents
 
     def end_read(self, request: str, transfer: names.Transfer) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from .._handoff.sides import CPU_ORDER, element_type
+from .._handoff.sides import CPU_ORDER, KNOWN_GDN_ORDER, element_type
 
 # Other layers share its backend, but not its kernels.
 _GDN_LAYER = "QwenGatedDeltaNetAttention"
@@ -27,8 +27,10 @@ def describe(layer: Any, spec: Any, backend: str) -> str:
 
 
 def matrices(layer: Any, spec: Any, cache: Any) -> Any:
-    """Of a CPU's GDN layer whose page holds the convolution's state, then these, and no more. Else None."""
-    if not (current_platform.is_cpu() and _is_gdn(layer)) or _gdn_op_transposes() is None:
+    """Of a GDN layer whose page holds the convolution's state, then these, and no more. Else None."""
+    if not (_is_gdn(layer) and device() in KNOWN_GDN_ORDER):
+        return None
+    if current_platform.is_cpu() and _gdn_op_transposes() is None:
         return None
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
     if list(map(len, spec.shapes)) != [2, 3] or cache[0].nbytes != sum(sizes):

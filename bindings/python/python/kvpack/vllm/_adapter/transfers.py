@@ -1,11 +1,12 @@
 """The six methods of NIXL's worker that kvpack replaces, since no public method shows a peer or a read."""
 
 import inspect
+import pkgutil
 from typing import Any
 
 from .._handoff.receiver import Receiver
 from .._handoff.same_host import SameHostConversion
-from .._handoff.sides import Refusal, Side
+from .._handoff.sides import Refusal, Server, Side
 from . import handshake, names
 from .handshake import disguised
 from .hash import Unhasher
@@ -66,16 +67,40 @@ def quiet_refusals(worker: names.Failures, receiver: Receiver) -> None:
     worker._log_failure = log_failure
 
 
-def check_reads(nixl: object) -> names.Reads:
+def check_arrivals(nixl: object, own: Server) -> names.Arrivals:
     """Changes nothing, and shows that vLLM has all that conversion needs."""
-    names.Agents.of(nixl), names.Transfer.of(), names.Remote.of()
-    worker = names.Reads.of(nixl)
+    names.Agents.of(nixl), names.Transfer.of()
+    if own.pairs_blocks:
+        names.Reads.of(nixl), names.Remote.of()
+    else:
+        names.StepLoads.of(pkgutil.resolve_name(names.StepLoads.at)())
+    worker = names.Arrivals.of(nixl)
     names.Counts.of(worker.xfer_stats)
     return worker
 
 
-def intercept_reads(worker: names.Reads, receiver: Receiver, notifier: Notifier | None) -> None:
-    read_blocks, clean_up = worker._read_blocks_for_req, worker._cleanup_remote_engine
+def intercept_arrivals(worker: names.Arrivals, receiver: Receiver) -> None:
+    clean_up = worker._cleanup_remote_engine
+
+    def forget(engine_id: str, *args: Any, **kwargs: Any) -> None:
+        receiver.forget(engine_id)
+        clean_up(engine_id, *args, **kwargs)
+
+    worker._cleanup_remote_engine = forget
+    if receiver.own.layers:  # the conversion includes it
+        worker.post_process_device_kv_on_receive = lambda *_, **__: None
+
+
+def note_blocks(step: names.StepLoads, receiver: Receiver) -> None:
+    """For the loads whose reads kvpack does not see."""
+    for request in step.reqs_to_recv.keys() & receiver.loads.keys():
+        blocks = step.reqs_to_recv[request].local_block_ids
+        receiver.loads[request].blocks = receiver.loads[request].blocks or [list(ids) for ids in blocks]
+
+
+def intercept_reads(nixl: object, receiver: Receiver, notifier: Notifier | None) -> None:
+    worker, arrivals = names.Reads.of(nixl), names.Arrivals.of(nixl)
+    read_blocks = worker._read_blocks_for_req
 
     def read(request: str, transfer: names.Transfer) -> None:
         """vLLM calls this again after a handshake, and up to 0.33 would pair unlike blocks wrongly."""
@@ -97,12 +122,7 @@ def intercept_reads(worker: names.Reads, receiver: Receiver, notifier: Notifier 
             load.peer_blocks, _ = paired
             if receiver.finish(request, has_arrived=True):
                 return shared.end_read(request, transfer)
-        worker.xfer_stats.record_failed_transfer()
+        arrivals.xfer_stats.record_failed_transfer()
         return worker._failed_recv_reqs.put(request)
 
-    def forget(engine_id: str, *args: Any, **kwargs: Any) -> None:
-        receiver.peers.pop(engine_id, None)
-        clean_up(engine_id, *args, **kwargs)
-
-    worker._read_blocks_for_req, worker._cleanup_remote_engine = read, forget
-    worker.post_process_device_kv_on_receive = lambda *_, **__: None  # the conversion includes it
+    worker._read_blocks_for_req = read

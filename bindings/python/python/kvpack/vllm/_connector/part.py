@@ -1,21 +1,19 @@
-"""What the parts of the wrapper share. Each comes before vLLM's connector among the wrapper's bases."""
+"""What the parts of NIXL's wrapper share. Each comes before vLLM's connector among the wrapper's bases."""
 
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
-from .._handoff.report import Report
 from .._handoff.settings import Settings
+from .metrics import Metrics
 from .protections import IN_SCHEDULER, IN_WORKER, Protections
 
 
-class Part(KVConnectorBase_V1):  # type: ignore[misc]
+class Part(Metrics):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        keys, parallel = vllm_config.kv_transfer_config.kv_connector_extra_config, vllm_config.parallel_config
+        keys = vllm_config.kv_transfer_config.kv_connector_extra_config
         self._settings = Settings(self.kvpack_mode, keys, pushes="Push" in type(self).__name__)
         self._config, self._cache_config, self._off = vllm_config, kv_cache_config, Protections()
-        self._report = Report(is_first_rank=parallel.rank % parallel.tensor_parallel_size == 0)
         super().__init__(vllm_config, role, kv_cache_config)
+        self._report = self._kvpack_report
         # If vLLM lacks the methods in which a role is set up, this is the last chance to say so.
         if role.name == "WORKER":
             with self._off.setting_up(*IN_WORKER):

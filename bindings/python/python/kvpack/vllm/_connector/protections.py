@@ -17,11 +17,13 @@ OTHER_CONNECTORS = "the check of other connectors"
 PACKED_PEERS = "taking blocks that a GPU has packed"
 PEERS = "all checks of a peer"
 QUIET_REFUSALS = "refusals that have no traceback"
+READ_BACK = "the fix for reading a chat's earlier turns into a host buffer"
 SAME_HOST = "reading a peer's shared memory"
 STOCK_DTYPE = "the check of the dtype of a peer that has no kvpack"
 TICKETS = "the check that a ticket's blocks are the request's own"
+UNPACKING = "taking a CPU's blocks"
 WINDOW_EDGE = "the fix for the start of a sliding window"
-IN_SCHEDULER = (CONFIRMING, LOST_CHUNKS, TICKETS, WINDOW_EDGE)
+IN_SCHEDULER = (CONFIRMING, LOST_CHUNKS, READ_BACK, TICKETS, WINDOW_EDGE)
 IN_WORKER = (ANNOUNCEMENT, CONVERSION, HOST_BUFFER, PEERS)
 
 

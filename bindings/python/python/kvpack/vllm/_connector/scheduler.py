@@ -1,12 +1,13 @@
 """The wrapper's part in the scheduler, which alone knows a request's tokens and when its blocks are freed."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from vllm.platforms import current_platform
 
 from .._adapter import cache, names, prompt, side_channel
-from .._fixes import window_edge
+from .._fixes import unread_turns, window_edge
 from .._fixes.lost_chunks import LostChunks
 from .._fixes.stale_tickets import HAS_MEDIA, Tickets
 from .._handoff.echo import Echo
@@ -14,7 +15,7 @@ from .._handoff.ledger import Ledger
 from .._handoff.pairing import Load
 from .._handoff.sides import Group
 from .part import Part
-from .protections import CONFIRMING, LOST_CHUNKS, TICKETS, WINDOW_EDGE
+from .protections import CONFIRMING, LOST_CHUNKS, READ_BACK, TICKETS, WINDOW_EDGE
 
 _HOLD_BACK = ("update_connector_output", "get_transfer_results", "build_connector_worker_meta")
 
@@ -22,6 +23,7 @@ _HOLD_BACK = ("update_connector_output", "get_transfer_results", "build_connecto
 class Scheduler(Part):
     _local_groups: Sequence[Group] = ()  # those that forget tokens
     _backoff: names.Backoff | None = None
+    _buffering: names.Buffering | None = None
     _chunks: LostChunks | None = None
     _tickets: Tickets | None = None
     _ledger: Ledger | None = None
@@ -35,13 +37,16 @@ class Scheduler(Part):
         groups = []
         with self._off.setting_up(LOST_CHUNKS, WINDOW_EDGE):
             groups = cache.read_groups(self._cache_config)
-            self._local_groups = [g for g in groups if (g.window or g.chunk) and not self._settings.pushes]
+            self._local_groups = [group for group in groups if group.window or group.chunk]
             with self._off.setting_up(LOST_CHUNKS):
                 self._chunks = LostChunks(self.connector_scheduler, groups, self._config, manager)
         with self._off.setting_up(WINDOW_EDGE):
             self._require("on_new_request")
-            self._backoff = names.Backoff.of(self.connector_scheduler) if self._local_groups else None
+            if self._local_groups and not self._settings.pushes:  # a push cannot say that it left a token
+                self._backoff = names.Backoff.of(self.connector_scheduler)
         if not self._settings.pushes:
+            with self._off.setting_up(READ_BACK):
+                self._buffering = names.Buffering.of(self.connector_scheduler)
             with self._off.setting_up(TICKETS):
                 self._require("on_new_request", *_HOLD_BACK)
                 self._tickets = Tickets(
@@ -74,7 +79,10 @@ class Scheduler(Part):
         count = (
             self._tickets.allocated(request, num_external_tokens) if self._tickets else num_external_tokens
         )
-        super().update_state_after_alloc(request, blocks, count)
+        note = functools.partial(super().update_state_after_alloc, request, blocks, count)
+        if self._buffering:
+            unread_turns.note_the_read(self._buffering, request, note)
+        note()
         if count:
             engine, tables = request.kv_transfer_params.get("remote_engine_id"), blocks.get_block_ids()
             end = self._cached_tokens[request.request_id] + count

@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import vllm
 from vllm.platforms import current_platform
@@ -14,6 +14,7 @@ from .._adapter import names
 from .._adapter.releases import SUPPORTED, label
 from .._fixes import slow_packer
 from .._handoff.report import logger
+from .._handoff.settings import STORE_LAYOUT, read_store_layout
 from .protections import OTHER_CONNECTORS, PEERS, Protections
 
 _CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
@@ -33,6 +34,8 @@ def install(mode: str) -> None:
             if getattr(loaders[name], "func", None) is not _load:
                 loaders[name] = functools.partial(_load, loaders[name], mode)
     with off.setting_up(OTHER_CONNECTORS):
+        if current_platform.is_cpu():
+            _wrap_stores(names.Classes.of(), mode)
         _watch(pkgutil.resolve_name("vllm.engine.arg_utils:EngineArgs"), label(mode, vllm.__version__))
     off.announce(mode)
 
@@ -41,6 +44,36 @@ def _load(load_stock: Any, mode: str) -> type:
     from .wrapper import wrap  # only now, so that a server without NIXL never imports that
 
     return wrap(load_stock(), mode)
+
+
+def _wrap_stores(factory: names.Classes, mode: str) -> None:
+    """vLLM asks this for every connector's class, also by module path and for a MultiConnector's children."""
+    stock = getattr(factory.get_connector_class, "without_kvpack", factory.get_connector_class)
+
+    def get_connector_class(config: Any) -> type:
+        found: Any = stock(config)
+        keys, name = config.kv_connector_extra_config, found.__name__
+        if not _is_store(vars(config)):
+            for child in keys.get("connectors", ()) if STORE_LAYOUT in keys else ():
+                child.setdefault("kv_connector_extra_config", {}).setdefault(STORE_LAYOUT, keys[STORE_LAYOUT])
+            return cast(type, found)
+        found = vars(found).get("kvpack_stock", found)
+        if read_store_layout(keys) == "plain":
+            from .wrapper import wrap
+
+            found = wrap(found, mode, is_store=True)
+            if name not in _CONNECTORS:  # a MultiConnector finds the class for a child's metrics by its name
+                names.Factory.of()._registry[name] = lambda: found
+        return cast(type, found)
+
+    vars(get_connector_class)["without_kvpack"] = stock
+    factory.get_connector_class = staticmethod(get_connector_class)
+
+
+def _is_store(config: Mapping[str, Any]) -> bool:
+    """A module path bypasses kvpack's NIXL connectors."""
+    name, module = config.get("kv_connector"), config.get("kv_connector_module_path")
+    return bool(module or name not in (*_CONNECTORS, "MultiConnector"))
 
 
 def _watch(engine_args: Any, mode: str) -> None:
@@ -57,28 +90,33 @@ def _watch(engine_args: Any, mode: str) -> None:
     engine_args.create_engine_config = create_engine_config
 
 
-def _connectors(config: Mapping[str, Any]) -> Iterator[str]:
-    """Each connector's name, after its module if that is given, since it then bypasses kvpack's."""
+def _connectors(config: Mapping[str, Any], layout: str | None = None) -> Iterator[tuple[str, str | None]]:
+    """Each connector's name, after its module if that is given, and the layout that is stated for it."""
     name, module = config.get("kv_connector"), config.get("kv_connector_module_path")
+    keys = config.get("kv_connector_extra_config", {})
+    layout = read_store_layout(keys) or layout
     if name and (module or name != "MultiConnector"):
-        yield f"{module}.{name}" if module else name
-    for child in config.get("kv_connector_extra_config", {}).get("connectors", ()):
-        yield from _connectors(child)
+        yield f"{module}.{name}" if module else name, layout
+    for child in keys.get("connectors", ()):
+        yield from _connectors(child, layout)
 
 
 @functools.cache
-def _greet(mode: str, connectors: tuple[str, ...]) -> None:
-    others = [name for name in connectors if name not in _CONNECTORS]
-    if mode == "strict" and len(others) == len(connectors):
-        rule = "is not in charge: --kv-transfer-config must name NixlConnector, with no module path"
-        raise RuntimeError(f"{_STRICT}'s connector {rule}, and names {', '.join(others) or 'no connector'}")
+def _greet(mode: str, connectors: tuple[tuple[str, str | None], ...]) -> None:
+    unseen = [name for name, layout in connectors if name not in _CONNECTORS and not layout]
+    if mode == "strict" and len(unseen) == len(connectors):
+        rule = f"--kv-transfer-config must name NixlConnector with no module path, or set {STORE_LAYOUT}"
+        named = ", ".join(unseen) or "no connector"
+        raise RuntimeError(f"{_STRICT}'s connector is not in charge: {rule}, and names {named}")
     line = "kvpack %s is loaded: mode %s, vLLM %s, connector %s"
-    logger.info(line, kvpack.__version__, mode, vllm.__version__, ", ".join(connectors) or "none")
-    for name in others if current_platform.is_cpu() else ():
+    logger.info(line, kvpack.__version__, mode, vllm.__version__, ", ".join(dict(connectors)) or "none")
+    for name in unseen if current_platform.is_cpu() else ():
         hazard = f"does not see what the connector {name} loads, and plain rows in this server's packed cache"
+        remedy = (
+            f'Set {STORE_LAYOUT} to "plain" with an empty store, or to "native" if only like CPUs use it.'
+        )
         if mode == "strict":
-            raise RuntimeError(f"{_STRICT} {hazard} give wrong answers")
-        remedy = "Let only CPU servers like this one fill it, or use NixlConnector."
+            raise RuntimeError(f"{_STRICT} {hazard} give wrong answers. {remedy}")
         logger.warning("kvpack %s give wrong answers. %s", hazard, remedy)
     if mode == "untested":
         line = "kvpack supports vLLM %s. On %s its connector does what it can, and names what it cannot."

@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-
-import vllm
-
-import kvpack
 
 from .._adapter import cache, handshake, names, transfers
 from .._adapter.hash import Unhasher
 from .._adapter.notices import Notifier
-from .._adapter.releases import label
 from .._fixes import jit_monitor, unshared_buffer
+from .._handoff.admission import obstacle
 from .._handoff.echo import Echo
-from .._handoff.receiver import Receiver, obstacle
+from .._handoff.receiver import Receiver
 from .._handoff.report import log_layout_once, logger
 from .._handoff.sender import Sender, make_sender
 from .._handoff.settings import BadSetting
@@ -28,7 +25,7 @@ class Worker(Part):
     _sender: Sender | None = None
     _describe_buffer: Callable[[str], object] | None = None  # if it is in shared memory
     _receiver: Receiver | None = None
-    _reads: names.Reads | None = None
+    _arrivals: names.Arrivals | None = None
     _has_started = False
     _echo: Echo | None = None
     _doomed: frozenset[str] = frozenset()
@@ -50,6 +47,7 @@ class Worker(Part):
             if shared:
                 self._describe_buffer = functools.partial(shared.describe, self._own, host.host_xfer_buffers)
             if off.HOST_BUFFER not in self._off:
+                self._own = replace(self._own, host_buffers=host.host_xfer_buffers)
                 with self._off.setting_up(off.HOST_BUFFER), jit_monitor.unwatched():
                     buffers = host.host_xfer_buffers, host.host_buffer_kv_cache_layout
                     self._sender = make_sender(self._own, host.device_kv_caches, *buffers)
@@ -67,48 +65,51 @@ class Worker(Part):
             raise BadSetting(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
         if payload and not self._has_started:
             self._has_started, layers = True, self._own.layers if self._own else {}
-            # A GPU that pushes shakes hands too, but with the server that reads, which decides for itself.
-            if self._own and (layers or not self._settings.pushes):
+            # A GPU that pushes shakes hands too, but with the server that receives, which decides for itself.
+            may_push = self._settings.pushes and self._config.kv_transfer_config.is_kv_producer
+            if self._own and (layers or not may_push):
                 with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
                     self._guard(handshake.with_vllms_fields(self._own, handshake.decode(payload)))
             self._off.announce(self._settings.mode)
             if self._describe_buffer:
                 logger.info("kvpack shares the host buffer with this user's decoders on this host")
-            elif self._settings.same_host and not self._reads:
-                why = "this server neither converts blocks nor has a host buffer that peers pull from"
+            elif self._settings.same_host and not (self._arrivals and self._own and self._own.pairs_blocks):
+                why = "this server neither pulls blocks into a CPU's cache nor offers a host buffer"
                 logger.warning("kvpack_same_host has no effect, since %s", why)
-            layouts = ",".join(sorted({form.layout for form in (packed or layers).values()})) or "plain"
-            mode = label(self._settings.mode, vllm.__version__)
-            self._report.count("info", kvpack.__version__, kvpack.selected_backend().name, layouts, mode)
+            self._count_kvpack_info(packed or layers)
         return payload
 
     def _guard(self, own: Server) -> None:
         """This server's own handshake has shown which fields a peer's will have."""
-        nixl, unhasher, reads, notices = self.connector_worker, None, None, None
+        nixl, unhasher, arrivals, notices = self.connector_worker, None, None, None
         with self._off.setting_up(off.STOCK_DTYPE):
             unhasher = Unhasher(self._config, own, set(cache.read_backends(self._config).values()))
         if own.layers and not (own.block_size and own.blocks_per_id):
             self._off[off.BLOCK_SIZE] = "vLLM's handshake does not tell it as kvpack knows"
-        if own.layers and (why := obstacle(own)):
-            self._off[off.CONVERSION] = why
-        elif own.layers:
-            with self._off.setting_up(off.CONVERSION):
+        if not (why := obstacle(own)):
+            with self._off.setting_up(off.CONVERSION if own.layers else off.UNPACKING):
                 self._require("get_transfer_results")
-                reads = transfers.check_reads(nixl)
-        if reads and self._settings.same_host:
+                arrivals = transfers.check_arrivals(nixl, own)
+        elif own.layers:  # a GPU says why only if it meets a CPU
+            self._off[off.CONVERSION] = why
+        if arrivals and own.pairs_blocks and self._settings.same_host:
             with self._off.setting_up(off.SAME_HOST):
                 notices = Notifier.check(nixl)
 
-        receiver = Receiver(own, self._report, converts=reads is not None, reads_shared=notices is not None)
+        receiver = Receiver(own, self._report, converts=bool(arrivals), reads_shared=bool(notices))
         transfers.intercept_handshakes(nixl, receiver, unhasher)
         # Only now that peers are checked is it safe to keep vLLM from its own checks and packing.
-        self._receiver, self._reads = receiver, reads
+        self._receiver, self._arrivals = receiver, arrivals
         with self._off.setting_up(off.PACKED_PEERS):
             transfers.disguise_peers(names.Agents.of(nixl), receiver)
         with self._off.setting_up(off.QUIET_REFUSALS):
             transfers.quiet_refusals(names.Failures.of(nixl), receiver)
-        if reads:
-            transfers.intercept_reads(reads, receiver, Notifier(nixl, receiver) if notices else None)
+        if arrivals:
+            transfers.intercept_arrivals(arrivals, receiver)
+            if own.pairs_blocks:
+                transfers.intercept_reads(nixl, receiver, Notifier(nixl, receiver) if notices else None)
+            if own.host_buffers:
+                unshared_buffer.leave_to_the_conversion(names.HostBuffer.of(nixl), receiver)
             for form in own.layers.values():
                 log_layout_once(form.layout)
 
@@ -123,6 +124,8 @@ class Worker(Part):
                 echo.copy_blocks(self._groups, self._caches, self._cache_config.num_blocks)
         if self._receiver:
             self._receiver.loads |= getattr(metadata, "kvpack_loads", {})
+            if self._arrivals and not self._receiver.own.pairs_blocks:
+                transfers.note_blocks(metadata, self._receiver)
         super().start_load_kv(*args, **kwargs)
 
     def get_finished(self, finished_req_ids: set[str]) -> Any:
@@ -136,9 +139,11 @@ class Worker(Part):
         results, receiver = super().get_transfer_results(*args, **kwargs), self._receiver
         for request in results.finished_recving if receiver else ():
             has_arrived = request not in results.failed_recving
-            if receiver and receiver.finish(request, has_arrived) != has_arrived and self._reads:
+            with jit_monitor.unwatched():  # a GPU compiles its kernel for each kind of CPU that it meets
+                is_ready = receiver and receiver.finish(request, has_arrived)
+            if is_ready != has_arrived and self._arrivals:
                 results.failed_recving.add(request)
-                self._reads.xfer_stats.record_failed_transfer()
+                self._arrivals.xfer_stats.record_failed_transfer()
         if receiver:
             results.finished_recving |= receiver.ready
             receiver.ready.clear()

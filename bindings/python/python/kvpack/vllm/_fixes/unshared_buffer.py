@@ -14,6 +14,7 @@ from typing import Any
 
 from .._adapter import names
 from .._handoff import host_buffer
+from .._handoff.receiver import Receiver
 from .._handoff.shared_buffer import OwnBuffer
 from .._handoff.sides import Group
 
@@ -52,3 +53,11 @@ def install(
     worker.save_kv_to_host = save
     worker.sync_recved_kv_to_device = lambda _, load: copy(buffers, worker.device_kv_caches, [load], "h2d")
     return shared
+
+
+def leave_to_the_conversion(worker: names.HostBuffer, receiver: Receiver) -> None:
+    """Packed blocks are unpacked on their way to the device, in place of the copy."""
+    copy = worker.sync_recved_kv_to_device
+    worker.sync_recved_kv_to_device = lambda name, load: (
+        None if receiver.conversion_of(name) else copy(name, load)
+    )

@@ -6,29 +6,46 @@ import kvpack
 from kvpack._native import _vllm_reads_alike_everywhere
 
 from .settings import PACKED
-from .sides import CPU_BACKEND, CPU_ORDER, Form, Refusal, Server, Side, element_type
+from .sides import CPU_BACKEND, CPU_ORDER, KNOWN_GDN_ORDER, Form, Refusal, Server, Side, element_type
 
 _GPU_LAYOUTS = ("plain", "rocm")
 _OWN_ORDER = {"ROCM_ATTN", "B12X"}
-# CUDA and ROCm run the same Triton kernels, and a CPU says what it holds. Others have kernels of their own.
-_KNOWN_GDN_ORDER = ("cpu", "cuda", "rocm")
 _INSTALL = "install this release of kvpack on it"
 LET_CONVERT = "let kvpack convert them: its lines at startup say why it does not"
 _SAME_RANKS = "give both the same --tensor-parallel-size"
 _SAME_STATE = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"
 
 
-def _is_transposed(side: Side, layer: str) -> bool:
+def is_transposed(side: Side, layer: str) -> bool:
     """Against a GPU's state. For an fp16 GDN model a CPU runs the GPU's kernels, through Triton."""
     state, (model_dtype, _) = side.states[layer], side.dtypes or ("", "")
     return state.endswith(CPU_ORDER) and not (state.startswith("GDN_ATTN") and model_dtype == "torch.float16")
+
+
+def obstacle(own: Server) -> str | None:
+    """Why kvpack cannot convert for this server, if it cannot."""
+    if own.settings.mode == "hook":
+        return "KVPACK_VLLM is hook"
+    if not (own.groups and own.block_size and own.blocks_per_id):
+        return "it cannot tell how blocks are counted"
+    for group in own.groups:
+        if others := set(group.layers).difference(own.forms if group.is_by_token else own.states):
+            return f"the cache of {min(others)} is of a kind that kvpack does not know"
+    if own.blocks_per_id != {1}:
+        return "the scheduler's block size is not the kernel's"
+    if any(form.layout not in PACKED for form in own.layers.values()):
+        return "vLLM reads a layout that kvpack does not know"
+    return None
 
 
 class Admission:
     """Making one raises `Refusal` unless the peer's blocks are of a form that can be made right."""
 
     def __init__(self, own: Server, peer: Side, converts: bool) -> None:
-        self.peer, self._own, self._settings, self._converts = peer, own, own.settings, converts
+        self.peer, self._own, self._settings = peer, own, own.settings
+        is_packed = bool(peer.layers) or peer.backend == CPU_BACKEND
+        # A server that reads plain rows converts only for a peer that does not hold them.
+        self._converts = converts and (bool(own.layers) or is_packed)
         self._state_backends = {own.backends[name] for name in own.states}
         self.doubts: dict[str, str] = {}  # what was taken on trust, by reason
         # The layers whose matrices arrive transposed, each as [blocks, heads, rows, columns] on arrival.
@@ -38,15 +55,15 @@ class Admission:
             cause = "its backend, dtype, model or vLLM is not this server's, which vLLM's own check forbids"
             remedy = 'put "enforce_handshake_compat": false in this server\'s kv_connector_extra_config'
             raise Refusal(peer, "compatibility", cause, remedy)
-        if own.layers and peer.context_ranks > 1:
-            cause = "its tokens are spread over ranks"
-            raise Refusal(peer, "parallelism", cause, "run it without decode context parallelism")
+        if (own.layers or self._converts) and max(peer.context_ranks, own.context_ranks) > 1:
+            cause = "tokens are spread over ranks"
+            raise Refusal(peer, "parallelism", cause, "run both without decode context parallelism")
         ranks_are_alike = (own.is_latent or own.kv_heads == 1) and not own.states
         if peer.stated_ranks not in (0, peer.tensor_ranks) and not ranks_are_alike:
             cause = f"it has {peer.stated_ranks} ranks, and the ticket says {peer.tensor_ranks}"
             raise Refusal(peer, "parallelism", cause, "have the router pass tp_size on")
 
-        self.arriving = {name: self._form(name) for name in own.layers}
+        self.arriving = {name: self._form(name) for name in (own.forms if self._converts else own.layers)}
         if not self.arriving:
             self._check_plain()
             self._check_dtype(element_type(*self._dtypes()), element_type(*own.dtypes))
@@ -61,14 +78,14 @@ class Admission:
             raise Refusal(self.peer, reason, doubt, remedy)
         self.doubts[reason] = f"{doubt}. To be sure, {remedy}."
 
-    # Each packed layer
+    # Each layer that is converted
 
     def _form(self, name: str) -> Form:
         peer, packed = self.peer, self.peer.layers
         if packed and name not in packed:
             raise Refusal(peer, "layout", f"it has no packed layer {name}", "serve one model on both")
         dtype = packed[name].dtype if packed else element_type(*self._dtypes())
-        self._check_dtype(dtype, self._own.layers[name].dtype)
+        self._check_dtype(dtype, self._own.forms[name].dtype)
         layout = packed[name].layout if packed else self._layout(name, dtype)
         if self._converts and layout not in (*_GPU_LAYOUTS, *PACKED):
             raise Refusal(peer, "layout", f"kvpack does not know their layout, {layout}", "upgrade kvpack")
@@ -110,7 +127,7 @@ class Admission:
 
     def _cpu_layout(self, name: str, dtype: str) -> str:
         """For a CPU peer without kvpack."""
-        own, stated, model_dtype = self._own.layers[name], self._settings.peer_layout, self._dtypes()[0]
+        own, stated, model_dtype = self._own.forms[name], self._settings.peer_layout, self._dtypes()[0]
         if dtype == own.dtype and model_dtype != self._own.dtypes[0]:
             cause = f"their layout follows its model's dtype, {model_dtype}, not {self._own.dtypes[0]}"
             raise Refusal(self.peer, "dtype", cause, _INSTALL)
@@ -121,8 +138,8 @@ class Admission:
                 return str(stated)
             doubt = "it does not run kvpack, so its layout is unknown, and differs if only one side has AMX"
             remedy = f"{_INSTALL}, or state its layout in kvpack_peer_layout"
-            self._trust("layout", doubt, remedy, refuse=stated == "refuse")
-        if dtype == own.dtype and size == own_size:
+            self._trust("layout", doubt, remedy, refuse=stated == "refuse" or own.layout == "plain")
+        if dtype == own.dtype and size == own_size and own.layout != "plain":
             return own.layout
         return kvpack.vllm_layout(model_dtype, dtype, block_size=size, key_dim=row // 2)
 
@@ -152,8 +169,9 @@ class Admission:
         """For a server that reads no packed layer."""
         peer, plain, named = self.peer, self._settings.plain_backends, self.peer.backends
         if peer.layers or peer.backend == CPU_BACKEND != self._own.backend:
-            cause = "they are packed for CPU attention, and this server reads plain rows"
-            raise Refusal(peer, "layout", cause, "route its requests to a CPU server")
+            why = obstacle(self._own) or "this vLLM lacks what it needs"
+            cause = f"they are packed for CPU attention, and kvpack cannot unpack them here, since {why}"
+            raise Refusal(peer, "layout", cause, "mend that, or route its requests to a CPU server")
         if self._own.is_latent or len(self._own.states) == len(self._own.backends):
             return
         if not (peer.runs_kvpack or peer.in_gpu_memory or peer.backend in plain):
@@ -187,12 +205,17 @@ class Admission:
         form, own_form = peer.states.get(name, "missing"), own.states[name]
         if form.removesuffix(CPU_ORDER) != own_form.removesuffix(CPU_ORDER):
             raise Refusal(peer, "state", f"its recurrent state is {form}, not {own_form}", _SAME_STATE)
-        theirs, ours = _is_transposed(peer, name), _is_transposed(own, name)
+        theirs, ours = is_transposed(peer, name), is_transposed(own, name)
         if (form, theirs) != (own_form, ours) and name not in own.matrices:
             cause = f"its recurrent state is {form}, and kvpack does not know this server's order for that"
             remedy = "run both on the same kind of device and dtype, or for a GDN model turn ReplaySSM off"
             raise Refusal(peer, "state", cause, remedy)
-        if name in own.matrices and not form.endswith(CPU_ORDER) and peer.device not in _KNOWN_GDN_ORDER:
+        if (
+            own.layers
+            and name in own.matrices
+            and not form.endswith(CPU_ORDER)
+            and peer.device not in KNOWN_GDN_ORDER
+        ):
             doubt = f"its device, {peer.device or 'which it does not name'}, may hold GDN state unlike CUDA"
             self._trust("state", doubt, "prefill on CUDA or ROCm" if peer.device else _INSTALL)
         if theirs != ours:

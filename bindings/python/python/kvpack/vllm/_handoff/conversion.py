@@ -1,122 +1,99 @@
-"""Turns the blocks that arrived from one peer into those that attention reads, where they lie."""
+"""Turns the blocks that NIXL brought from one peer into those that attention reads."""
 
 from collections import defaultdict
 from typing import Any
 
-import torch
-
-import kvpack
-from kvpack._native import _tile_shapes
-
+from . import moves
 from .admission import Admission
 from .pairing import Load, Pairing
 from .sides import Form, Refusal, Server
 
 
 class Conversion:
-    way = "nixl"  # by which the blocks come, as the metrics name it
+    """The blocks are converted where they lie, or on their way from this server's host buffer."""
+
+    way = "nixl"  # by which they come, as the metrics name it
 
     def __init__(self, own: Server, admission: Admission) -> None:
-        self.peer, self._groups, self._routes = admission.peer, own.groups, set[str]()
-        self._transposes = [
-            (index, _Transpose(matrices))
-            for index, group in enumerate(own.groups)
-            if (matrices := [view for name, view in admission.matrices.items() if name in group.layers])
+        self.peer, self._own, self._admission, self._routes = admission.peer, own, admission, set[str]()
+        if own.settings.pushes:
+            self.way = "nixl_push"
+        # Layers that one call can take together, by their group's index, and the form in which they arrive.
+        alike = defaultdict(list)
+        for index, group in enumerate(own.groups):
+            for name in group.layers:
+                forms, is_transposed = (
+                    (admission.arriving.get(name), own.forms.get(name)),
+                    name in admission.matrices,
+                )
+                alike[index, forms, is_transposed, own.caches[name].shape].append(name)
+        self._alike = [(index, forms[0], names) for (index, forms, *_), names in alike.items()]
+        self._states = [
+            (
+                index,
+                moves.of_state(*self._sides(names), admission.matrices.get(names[0])),
+                self._bytes_of(names),
+            )
+            for index, arriving, names in self._alike
+            if not arriving
         ]
-        self._prepare(own, admission)
+        self._prepare()
 
     def __str__(self) -> str:
-        return "; ".join(sorted(self._routes) + ["recurrent state transposed"] * bool(self._transposes))
+        return "; ".join(
+            sorted(self._routes) + ["recurrent state transposed"] * bool(self._admission.matrices)
+        )
 
     def run(self, load: Load) -> int:
         """Gives the bytes written."""
         return self._convert(load, min(load.end, load.peer_tokens or load.end))
 
-    def _prepare(self, own: Server, admission: Admission) -> None:
-        self.pairing, alike = Pairing(own, self.peer), defaultdict(list)
-        for index, group in enumerate(own.groups):
-            for name in filter(admission.arriving.__contains__, group.layers):
-                forms, cache = (admission.arriving[name], own.layers[name]), own.caches[name]
-                alike[index, forms, cache.shape].append(cache)
+    def _prepare(self) -> None:
+        own, self._calls = self._own, []
+        self.pairing = Pairing(own, self.peer)
         try:
-            self._calls = [(key[0], _Call(each, *key[1], self.pairing.ratio)) for key, each in alike.items()]
+            for index, arriving, names in self._alike:
+                if arriving:
+                    self._calls.append((index, *self._attention(names, arriving), self._bytes_of(names)))
         except (RuntimeError, ValueError) as error:
             cause = f"this cache cannot be read as blocks of the peer's ({error})"
-            raise Refusal(self.peer, "block_size", cause, "give both the same --block-size") from None
-        self._routes |= {call.route for _, call in self._calls}
+            remedy = "give both the same --block-size, and leave VLLM_KV_CACHE_LAYOUT unset"
+            raise Refusal(self.peer, "block_size", cause, remedy) from None
+
+    def _attention(self, names: list[str], arriving: Form) -> tuple[moves.Move, bool]:
+        """And whether only a request's last block needs it, to zero the tail."""
+        (sources, caches), form, ratio = self._sides(names), self._own.forms[names[0]], self.pairing.ratio
+        _, heads, block_size, row = caches[0].shape
+        self._add_route(arriving, block_size // ratio, form, block_size)
+        as_written = [each.view(-1, heads, block_size // ratio, row) for each in sources]
+        return moves.of_attention(as_written, arriving, caches, form), arriving == form and ratio == 1
 
     def _convert(self, load: Load, end: int) -> int:
         written = 0
-        for index, call in self._calls:
-            group, blocks = self._groups[index], load.blocks[index]
-            first = (load.table_lengths[group.position] - len(blocks)) * group.block_size
-            written += call.run(blocks, end - first)
-        return written + self._transpose(load)
+        for index, move, only_the_tail, block_bytes in self._calls:
+            group, blocks = self._own.groups[index], load.blocks[index]
+            num_tokens = end - (load.table_lengths[group.position] - len(blocks)) * group.block_size
+            if only_the_tail:
+                full, num_tokens = divmod(num_tokens, group.block_size)
+                blocks = blocks[full:]
+            if blocks:
+                move(blocks, num_tokens=num_tokens)
+            written += len(blocks) * block_bytes
+        return written + self._convert_states(load)
 
-    def _transpose(self, load: Load) -> int:
-        return sum(transpose.run(load.blocks[index]) for index, transpose in self._transposes)
+    def _convert_states(self, load: Load) -> int:
+        for index, state_moves, _ in self._states:
+            for move in state_moves:
+                move(load.blocks[index])
+        return sum(len(load.blocks[index]) * block_bytes for index, work, block_bytes in self._states if work)
 
+    def _sides(self, names: list[str]) -> tuple[list[Any], list[Any]]:
+        caches = self._own.caches
+        return [(self._own.host_buffers or caches)[name] for name in names], [caches[name] for name in names]
 
-class _Call:
-    """A group's layers of one shape and one pair of forms."""
+    def _bytes_of(self, names: list[str]) -> int:
+        return len(names) * int(self._own.caches[names[0]][0].nbytes)
 
-    def __init__(self, caches: list[Any], arriving: Form, own: Form, ratio: int) -> None:
-        _, heads, self._block_size, row = caches[0].shape
-        self._caches, self._layout, self._ratio = caches, own.layout, ratio
-        self._only_the_tail = arriving == own and ratio == 1
-        self._block_bytes: int = len(caches) * caches[0][0].nbytes
-        self._cast: Any = "round" if arriving.dtype != own.dtype else None
-        dtype = getattr(torch, arriving.dtype) if self._cast else caches[0].dtype
-        peer_size = self._block_size // ratio
-        self._as_written = [cache.view(dtype).view(-1, heads, peer_size, row) for cache in caches]
-        self._destination = described(caches, own.layout)
-        self._source = None if arriving.layout == "rocm" else described(self._as_written, arriving.layout)
-        self.route = route(arriving, peer_size, own, self._block_size)
-
-    def run(self, blocks: list[int], num_tokens: int) -> int:
-        if self._only_the_tail:
-            full, num_tokens = divmod(num_tokens, self._block_size)
-            blocks = blocks[full:]
-        options = {"num_tokens": num_tokens, "cast": self._cast, "threads": "openmp"}
-        if blocks and self._source:
-            kvpack.convert(self._source, self._destination, blocks, **options)
-        elif blocks:
-            # A ROCm page has all heads' keys before their values, which cannot be changed in place.
-            pages = [block * self._ratio + part for block in blocks for part in range(self._ratio)]
-            for written, cache in zip(self._as_written, self._caches, strict=True):
-                source, destination = described([written[pages]], "rocm"), described([cache], self._layout)
-                kvpack.convert(source, destination, range(len(pages)), blocks, **options)
-        return len(blocks) * self._block_bytes
-
-
-class _Transpose:
-    """A group's matrices of recurrent state. Packing keys into `vec` transposes them."""
-
-    def __init__(self, matrices: list[Any]) -> None:
-        # A cache must have values too. `vec` leaves them as they are.
-        values = [each.new_empty(*each.shape[:-1], 1) for each in matrices]
-        self._block_bytes: int = sum(each[0].nbytes for each in matrices)
-        self._source = kvpack.Cache.split(matrices, values, order="head-major")
-        self._destination = kvpack.Cache.split(matrices, values, order="head-major", layout="vec")
-
-    def run(self, blocks: list[int]) -> int:
-        kvpack.convert(self._source, self._destination, blocks, threads="openmp")
-        return len(blocks) * self._block_bytes
-
-
-def route(arriving: Form, peer_size: int, own: Form, block_size: int) -> str:
-    """For the log."""
-    cast = f", rounding {arriving.dtype} to {own.dtype}" if arriving.dtype != own.dtype else ""
-    return f"{arriving.layout} of {peer_size} tokens to {own.layout} of {block_size}{cast}"
-
-
-def described(caches: list[Any], layout: str) -> kvpack.Cache:
-    """Layers of one shape, each as vLLM views it: [blocks, heads, block_size, key and value]."""
-    if layout != "rocm":
-        return kvpack.Cache.fused(caches, order="head-major", layout=layout)
-    _, heads, block_size, row = caches[0].shape
-    keys, values = (
-        [cache.view(len(cache), 2, heads, *shape)[:, half] for cache in caches]
-        for half, shape in enumerate(_tile_shapes("rocm", caches[0].dtype, block_size, row // 2))
-    )
-    return kvpack.Cache.split(keys, values, order="head-major", layout="rocm")
+    def _add_route(self, arriving: Form, peer_size: int, form: Form, block_size: int) -> None:
+        cast = f", rounding {arriving.dtype} to {form.dtype}" if arriving.dtype != form.dtype else ""
+        self._routes.add(f"{arriving.layout} of {peer_size} tokens to {form.layout} of {block_size}{cast}")

@@ -37,6 +37,10 @@ class Pairing:
         self.ratio, rest = divmod(own.block_size, peer.block_size)
         # vLLM finds a peer's recurrent state by its ids, so it must then be left to expand them itself.
         self._left_per_id = self._per_id if own.states and not is_shared else 1
+        is_alike = peer.block_size == own.block_size and peer.blocks_per_id == own.blocks_per_id
+        if not (own.pairs_blocks or is_alike):
+            cause = f"they hold {peer.block_size * self._per_id} tokens, not {own.block_size}"
+            raise Refusal(peer, "block_size", f"{cause}, and on this path they must be alike", _SAME_SIZE)
         if rest and not is_shared:
             cause = f"they hold {peer.block_size} tokens, and NIXL can only fill blocks of {own.block_size} "
             remedy = "make this server's --block-size a multiple of the peer's"

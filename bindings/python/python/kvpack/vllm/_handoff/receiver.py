@@ -12,26 +12,9 @@ from .pairing import Load
 from .recent import remember
 from .report import Report
 from .same_host import SameHostConversion
-from .settings import PACKED
 from .shared_buffer import NotShared
 from .sides import Refusal, Server, Side
 from .unconverted import Unconverted
-
-
-def obstacle(own: Server) -> str | None:
-    """Why kvpack cannot convert for this server, if it cannot."""
-    if own.settings.mode == "hook" or own.settings.pushes:
-        return "the connector pushes" if own.settings.pushes else "KVPACK_VLLM is hook"
-    if not (own.groups and own.block_size and own.blocks_per_id):
-        return "it cannot tell how blocks are counted"
-    for group in own.groups:
-        if others := set(group.layers).difference(own.layers if group.is_by_token else own.states):
-            return f"the cache of {min(others)} is of a kind that kvpack does not know"
-    if own.blocks_per_id != {1}:
-        return "the scheduler's block size is not the kernel's"
-    if any(form.layout not in PACKED for form in own.layers.values()):
-        return "vLLM reads a layout that kvpack does not know"
-    return None
 
 
 class Receiver:
@@ -52,6 +35,8 @@ class Receiver:
             admission = Admission(self.own, meet(), self.converts)
             if conversion := self._from_shared_memory(admission) or self._through_nixl(admission):
                 self.peers[engine_id] = conversion
+            else:
+                self.peers.pop(engine_id, None)
             agents = shake_hands()
         except Exception as error:
             self.peers.pop(engine_id, None)
@@ -83,7 +68,18 @@ class Receiver:
         admission.check_that_nixl_joins_ranks()
         if admission.arriving and not self.converts:
             self._unconverted.check(admission)
-        return Conversion(self.own, admission) if self.converts else None
+        return Conversion(self.own, admission) if self.converts and admission.arriving else None
+
+    def forget(self, engine_id: str) -> None:
+        """Its loads that are under way keep their conversion."""
+        if conversion := self.peers.pop(engine_id, None):
+            for request, load in self.loads.items():
+                if load.engine_id == engine_id and not self.own.pairs_blocks:
+                    self._paired[request] = conversion
+
+    def conversion_of(self, request: str) -> Conversion | Refusal | None:
+        load = None if self.own.pairs_blocks else self.loads.get(request)
+        return self._paired.get(request) or (self.peers.get(load.engine_id) if load else None)
 
     def pair(self, request: str, conversion: Conversion) -> tuple[list[list[int]], int] | None:
         """The peer's blocks to read and the token after them, or None if the load must fail."""
@@ -107,11 +103,11 @@ class Receiver:
 
     def finish(self, request: str, has_arrived: bool) -> bool:
         """Makes a load's blocks ready for attention, and gives whether they are."""
-        load, paired = self.loads.pop(request, None), self._paired.get(request)
+        paired, load = self.conversion_of(request), self.loads.pop(request, None)
         if load and has_arrived and load.engine_id in self._unproven:
             self._unproven[load.engine_id] = None
             self.refused.pop(load.engine_id, None)
-        if load and has_arrived and self.converts:
+        if load and has_arrived and self.converts and (paired or self.own.layers):
             with self._failing_alone(request, paired.peer if paired else Side("a peer"), "convert"):
                 if not isinstance(paired, Conversion):
                     raise LookupError("vLLM read them without kvpack's knowledge")

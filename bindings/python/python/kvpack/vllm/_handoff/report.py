@@ -65,6 +65,9 @@ class Report:
         self.events += [("converted_bytes", num_bytes), ("conversion_seconds", seconds)]
         self.count("peer_requests", peer.address, way)
 
+    def store(self, direction: str, num_bytes: int, seconds: float) -> None:
+        self.events += [("store_bytes", num_bytes, direction), ("store_seconds", seconds, direction)]
+
     def refusal(self, refusal: Refusal, is_request: bool) -> None:
         if is_request:
             self.count("refused_requests", refusal.reason)

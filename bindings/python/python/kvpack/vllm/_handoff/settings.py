@@ -6,6 +6,7 @@ from typing import Any
 
 # The layouts that CPU attention reads.
 PACKED = ("vec", "amx", "amx-fp8", "bfmmla")
+STORE_LAYOUT = "kvpack_store_layout"
 _MODES = {"on": "on", "1": "on", "": "on", "strict": "strict", "hook": "hook", "off": "off", "0": "off"}
 # Those whose rows are a token's key and then its value. vLLM assumes that of all, but ROCM_ATTN and B12X
 # have pages of the same size in other orders.
@@ -24,6 +25,12 @@ def read_mode() -> str:
     if setting.lower() not in _MODES:
         raise BadSetting(f"KVPACK_VLLM is {setting!r}, and must be on, strict, hook or off")
     return _MODES[setting.lower()]
+
+
+def read_store_layout(keys: Mapping[str, Any]) -> str | None:
+    if (layout := keys.get(STORE_LAYOUT)) not in (None, "plain", "native"):
+        raise BadSetting(f"{STORE_LAYOUT} is {layout!r}, and must be 'plain' or 'native'")
+    return layout
 
 
 class Settings:

@@ -8,6 +8,8 @@ from .settings import Settings
 CPU_BACKEND = "CPU_ATTN"
 # Ends the description of a recurrent state that a CPU is not known to hold as a GPU does.
 CPU_ORDER = " in a CPU's order"
+# CUDA and ROCm run the same Triton kernels, and a CPU says what it holds. Others have kernels of their own.
+KNOWN_GDN_ORDER = ("cpu", "cuda", "rocm")
 FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -70,6 +72,10 @@ class Server(Side):
     settings: Settings
     caches: dict[str, Any]  # by layer; attention's are [blocks, heads, block_size, key and value]
     groups: list[Group]  # the transferred ones
+    plain_layers: dict[str, Form] = field(default_factory=dict)  # those known to hold plain rows
+    host_buffers: dict[str, Any] = field(
+        default_factory=dict
+    )  # where NIXL puts what it reads, if not in those
     even_layers: frozenset[str] = frozenset()  # whose rows are a key and a value of one size
     # Of each GDN layer whose page kvpack knows, as [blocks, heads, value channels, key channels].
     matrices: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +85,16 @@ class Server(Side):
     kv_heads: int = 1  # over all ranks
     is_latent: bool = False
     caches_prefixes: bool = True
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        """What attention reads."""
+        return self.layers or self.plain_layers
+
+    @property
+    def pairs_blocks(self) -> bool:
+        """Whether kvpack chooses the peer's blocks for a read. On a GPU or in a push, vLLM does."""
+        return bool(self.layers) and not self.settings.pushes
 
 
 class Refusal(RuntimeError):

@@ -1,0 +1,22 @@
+"""A real LMCache server, on its default port."""
+
+import contextlib
+import socket
+import sys
+
+from process import Process
+
+
+@contextlib.contextmanager
+def lmcache_server(directory, gibibytes=1):
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError("start LMCache with `run lmcache` or `run stored`, which leave it only loopback")
+    server = Process(directory)
+    flags = ["--host=127.0.0.1", "--http-host=127.0.0.1", f"--http-port={server.port}", "--chunk-size=64"]
+    flags += [f"--l1-size-gb={gibibytes}", "--eviction-policy=LRU", "--supported-transfer-mode=engine_driven"]
+    server.start([sys.executable, "-c", "from lmcache.cli.main import main; main()", "server", *flags], {})
+    try:
+        server.wait_until(lambda: "Uvicorn running" in server.log, seconds=300)
+        yield server
+    finally:
+        server.stop()

@@ -1,0 +1,101 @@
+"""The one conversion. Every way in and out of a cache describes its two sides, and runs a `Move`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import kvpack
+from kvpack._native import _tile_shapes
+
+from .sides import Form
+
+_Describe = Callable[[list[Any]], kvpack.Cache]
+
+
+class Move:
+    """A call to the core for layers of one shape, which lacks only its blocks or slots."""
+
+    def __init__(
+        self,
+        sources: list[Any],
+        destinations: list[Any],
+        describe: tuple[_Describe, _Describe],
+        needs_scratch: bool = False,
+        **options: Any,
+    ) -> None:
+        self._layers, self._describe = list(zip(sources, destinations, strict=True)), describe
+        # No kernel converts blocks where they lie on a device.
+        has_scratch = _are_one(sources, destinations) and (needs_scratch or not sources[0].is_cpu)
+        self._sides = None if has_scratch else (describe[0](sources), describe[1](destinations))
+        self._options = options
+
+    def __call__(self, *blocks: Sequence[int], **request: Any) -> None:
+        request = {"threads": "openmp"} | self._options | request
+        if self._sides:
+            kvpack.convert(*self._sides, *blocks, **request)
+            return
+        for source, destination in self._layers:  # one at a time, so that the scratch stays small
+            ratio = len(source) // len(destination)
+            pages = [block * ratio + part for block in blocks[0] for part in range(ratio)]
+            sides = self._describe[0]([source[pages]]), self._describe[1]([destination])
+            kvpack.convert(*sides, range(len(pages)), blocks[0], **request)
+
+
+def of_attention(sources: list[Any], old: Form, destinations: list[Any], new: Form, **options: Any) -> Move:
+    """Each layer as vLLM views it: [blocks, heads, block_size, key and value]."""
+    if old.dtype != new.dtype:
+        sources, options["cast"] = [each.view(getattr(torch, old.dtype)) for each in sources], "round"
+    describe = partial(_rows, layout=old.layout), partial(_rows, layout=new.layout)
+    # A ROCm page has all heads' keys before their values, which cannot be changed in place.
+    return Move(sources, destinations, describe, needs_scratch=old.layout == "rocm", **options)
+
+
+def of_bytes(sources: list[Any], theirs: slice, destinations: list[Any], ours: slice) -> Move:
+    """A part of each page of recurrent state."""
+    sides = (
+        [_bytes(page)[..., theirs] for page in sources],
+        [_bytes(page)[..., ours] for page in destinations],
+    )
+    return Move(*sides, (kvpack.Cache.latent, kvpack.Cache.latent))
+
+
+def of_state(sources: list[Any], destinations: list[Any], matrices: Any | None) -> list[Move]:
+    """Whole pages. If they end in `matrices`, as [blocks, heads, rows, columns], those are transposed."""
+    whole = slice(None)
+    moves = [] if _are_one(sources, destinations) else [of_bytes(sources, whole, destinations, whole)]
+    if matrices is None:
+        return moves
+    tails = (_bytes(page)[:, 0, -matrices[0].nbytes :] for page in destinations)
+    views = [tail.view(matrices.dtype).unflatten(1, matrices.shape[1:]) for tail in tails]
+
+    def values_for(keys: list[Any]) -> list[Any]:
+        return [each.new_empty(*each.shape[:-1], 1) for each in keys]
+
+    # Packing keys into `vec` transposes them. A cache must have values too, in place the same on both sides.
+    values = values_for(views) if views[0].is_cpu else None
+
+    def describe(keys: list[Any], layout: str) -> kvpack.Cache:
+        return kvpack.Cache.split(keys, values or values_for(keys), order="head-major", layout=layout)
+
+    return [*moves, Move(views, views, (partial(describe, layout="plain"), partial(describe, layout="vec")))]
+
+
+def _are_one(sources: list[Any], destinations: list[Any]) -> bool:
+    return bool(sources[0].data_ptr() == destinations[0].data_ptr())
+
+
+def _bytes(pages: Any) -> Any:
+    return pages.view(torch.uint8).view(len(pages), 1, -1)
+
+
+def _rows(caches: list[Any], layout: str) -> kvpack.Cache:
+    if layout != "rocm":
+        return kvpack.Cache.fused(caches, order="head-major", layout=layout)
+    _, heads, block_size, row = caches[0].shape
+    keys, values = (
+        [cache.view(len(cache), 2, heads, *shape)[:, half] for cache in caches]
+        for half, shape in enumerate(_tile_shapes("rocm", caches[0].dtype, block_size, row // 2))
+    )
+    return kvpack.Cache.split(keys, values, order="head-major", layout="rocm")
