@@ -93,7 +93,7 @@ def test_after_a_prefix_cache_hit_only_the_rest_is_read():
     [
         (replace(GPU, dtypes=FP16), "they hold float16, not bfloat16"),
         (replace(GPU, backend="ROCM_ATTN", tensor_ranks=2), "cannot divide the pages of ROCM_ATTN"),
-        (replace(GPU, context_ranks=2), "its tokens are spread over ranks"),
+        (replace(GPU, context_ranks=2), "tokens are spread over ranks"),
         (replace(GPU, block_size=128), "they hold 128 tokens"),
         (replace(GPU, blocks_per_id=frozenset([1, 4])), "cut the blocks of one group in two"),
         (replace(GPU, group_of={"a": 1}), "its layers are in other cache groups"),

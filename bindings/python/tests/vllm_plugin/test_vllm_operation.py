@@ -71,6 +71,11 @@ def test_strict_starts_with_a_store_whose_layout_is_stated(configure, log, trans
     assert lines(log, logging.WARNING) == []
 
 
+def test_a_stated_layout_does_not_vouch_for_nixl_by_module_path(configure):
+    with pytest.raises(RuntimeError, match="not in charge"):
+        configure("strict", BY_PATH | {"kv_connector_extra_config": {"kvpack_store_layout": "native"}})
+
+
 def test_a_store_layout_must_be_one_of_two(configure):
     with pytest.raises(ValueError, match="kvpack_store_layout is 'vec', and must be 'plain' or 'native'"):
         configure("on", STORAGE | {"kv_connector_extra_config": {"kvpack_store_layout": "vec"}})

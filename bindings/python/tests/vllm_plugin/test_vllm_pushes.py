@@ -4,10 +4,12 @@ import uuid
 from unittest import mock
 
 import pytest
+import torch
 from hand_offs import (
     ANNOUNCING_GPU,
     GDN,
     GEMMA,
+    GPU,
     hybrid_is_right,
     is_plain,
     is_right,
@@ -15,6 +17,10 @@ from hand_offs import (
     prefill,
     window_is_right,
 )
+from prompts import run
+from renaming import hide_attribute
+
+from kvpack.vllm._adapter import names
 
 PUSHES = {"connector": "NixlPushConnector"}
 
@@ -54,6 +60,30 @@ def test_recurrent_state(node):
 def test_a_cpu_pushes_to_a_gpu(node):
     source, decoder = node(**PUSHES), node(**ANNOUNCING_GPU, **PUSHES, role="kv_consumer")
     assert is_plain(push(source, decoder, "native"))
+
+
+@pytest.mark.parametrize("gpu", [GPU, ANNOUNCING_GPU], ids=["stock", "kv_both"])
+def test_a_cpu_pushes_nothing_to_a_gpu_that_would_not_unpack_it(node, log, gpu):
+    source, decoder = node(**PUSHES), node(**gpu, **PUSHES)
+
+    def wait_for_the_refusal(num_tokens, ticket, source):
+        request = decoder.submit(num_tokens, ticket)
+        run([], lambda: [source.step(), decoder.step()] and "kvpack pushes no blocks" in log.text)
+        return request
+
+    decoder.decode = wait_for_the_refusal
+    assert not push(source, decoder, "native").is_finished()
+    assert all(cache.isnan().all() for cache in decoder.caches.values())
+
+
+def test_a_cpu_pushes_to_a_like_cpu_without_kvpack(node):
+    assert is_right(push(node(**PUSHES), node(kvpack="off", **PUSHES), "native"), tail=torch.nan)
+
+
+def test_a_release_without_a_name_says_so_and_refuses(node, log, monkeypatch):
+    hide_attribute(monkeypatch, names.Pushes.at, "_xfer_blocks_for_req")
+    assert push(node(**GPU, **PUSHES), node(**PUSHES), "plain") is None
+    assert "kvpack runs without conversion" in log.text
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,36 @@ def test_a_preempted_request_is_saved_from_its_new_blocks(server):
     assert holds_plain_rows(105)
 
 
+def test_a_late_save_finds_the_blocks_that_a_window_has_dropped(server):
+    ask(server(**PLAIN, **GEMMA, saves="later"), 400)
+    assert holds_plain_rows(400, "layers.0.attn")
+
+
+def test_a_late_save_finds_the_blocks_of_before_a_preemption(server):
+    cpu = server(**PLAIN, saves="later")
+    request = cpu.submit(200, None, max_tokens=6)
+    cpu.step()
+    cpu.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert request.num_preemptions == 1
+    cpu.scheduler.waiting.remove_request(request)  # as if it found no room
+    cpu.step()
+    cpu.worker._save(cpu.caches, cpu.worker._late_saves)
+    assert holds_plain_rows(200)
+
+
+def test_state_that_is_mirrored_again_is_never_half_way(server):
+    cpu = server(**PLAIN, **GDN)
+    cpu.submit(100, None, max_tokens=2)
+    cpu.step()
+    mirror = cpu.worker._Store__mirror
+    page = mirror.memory.caches["layers.0.attn"][1]
+    before = page.clone()
+    assert before.any()
+    for move in mirror._moves["save"]["layers.0.attn"]:
+        move(blocks=[1])
+        assert page.equal(before)
+
+
 def test_cached_blocks_that_no_request_holds_can_be_saved(server):
     cpu = server(**PLAIN)
     ask(cpu, 140)
@@ -194,12 +224,13 @@ def test_what_nixl_brings_is_saved_plain_by_the_store_beside_it(node, server):
     [
         ({"registers": "by pinning"}, "ToyStore plain rows: it pins or copies the whole cache"),
         ({"registers": "by moving"}, "ToyStore plain rows: it moves the cache to memory of its own"),
+        ({"connector": "OffloadingConnector"}, "OffloadingConnector plain rows: it reads blocks after vLLM"),
         (
             {"connector": "NixlConnector", "module": "vllm.distributed.kv_transfer.kv_connector.v1.nixl"},
             "Nixl.*Connector plain rows: its peers reach the cache themselves",
         ),
     ],
-    ids=["pins", "moves", "peers"],
+    ids=["pins", "moves", "reads-late", "peers"],
 )
 def test_a_connector_that_reaches_the_cache_unseen_is_refused_by_name(server, options, cause):
     with pytest.raises(ValueError, match=cause):

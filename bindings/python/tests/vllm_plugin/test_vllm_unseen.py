@@ -60,9 +60,9 @@ WITHOUT_NAMES = {
     names.StepSaves: {HOST_BUFFER, LOST_CHUNKS},
     names.Backoff: {WINDOW_EDGE},
 }
-# By the hook's tests, and by those of shared memory, stores and GPUs.
+# By the hook's tests, and by those of shared memory, stores, pushes and GPUs.
 TAKEN_AWAY_ELSEWHERE = (names.CpuAttention, names.Notices, names.RemoteRequest, names.Agent)
-TAKEN_AWAY_ELSEWHERE += (names.BlockHashes, names.StepLoads)
+TAKEN_AWAY_ELSEWHERE += (names.BlockHashes, names.Pushes, names.StepLoads)
 WITHOUT_PUBLIC = {
     (f"{NIXL}:NixlConnector", "connector_worker"): {PEERS, CONVERSION, HOST_BUFFER},
     (f"{NIXL}:NixlConnector", "connector_scheduler"): {CONFIRMING, LOST_CHUNKS, READ_BACK, WINDOW_EDGE},

@@ -129,6 +129,10 @@ class ToyStore(base.KVConnectorBase_V1, base.SupportsHMA):
         return errors
 
 
+class OffloadingConnector(ToyStore):
+    """vLLM's own does not start on a CPU without a plugin."""
+
+
 def tokens_of(cache, table, layout):
     blocks = cache[table]
     if layout != "plain":

@@ -28,7 +28,8 @@ def announce(
     """vLLM skips fields that it does not know, so a peer without kvpack is not disturbed."""
     agent = msgspec.msgpack.decode(payload.agent_metadata_bytes)
     agent |= {
-        f"kvpack_{name}": getattr(own, name) for name in ("dtypes", "device", "tensor_ranks", *_BY_LAYER)
+        f"kvpack_{name}": getattr(own, name)
+        for name in ("dtypes", "device", "tensor_ranks", "converts", *_BY_LAYER)
     }
     if describe_buffer:
         agent["kvpack_buffer"] = describe_buffer(agent["engine_id"])
@@ -94,6 +95,7 @@ def with_kvpacks_fields(peer: Side, ranks: list[dict[str, Any]]) -> Side:
         raise Refusal(peer, "layout", "they are packed, but it does not say how", "restart it")
     dtypes, added["device"] = ranks[0].get("kvpack_dtypes"), str(ranks[0].get("kvpack_device", ""))
     added["stated_ranks"] = int(ranks[0].get("kvpack_tensor_ranks", 0))
+    added["converts"] = ranks[0].get("kvpack_converts") is True
     added["shared_buffers"] = tuple(rank.get("kvpack_buffer") for rank in ranks)
     return replace(peer, runs_kvpack=bool(dtypes), dtypes=dtypes and (dtypes[0], dtypes[1]), **added)
 

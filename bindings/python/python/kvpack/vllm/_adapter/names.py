@@ -94,6 +94,10 @@ class Arrivals(Names, at=_WORKER):
     xfer_stats: Counts
 
 
+class Pushes(Names, at=f"{_NIXL}.push_worker:NixlPushConnectorWorker"):
+    _xfer_blocks_for_req: Callable[[str, Transfer], None]
+
+
 class StepLoads(Names, at=f"{_NIXL}.metadata:NixlConnectorMetadata"):
     reqs_to_recv: dict[str, Transfer]
 

@@ -1,4 +1,4 @@
-"""The six methods of NIXL's worker that kvpack replaces, since no public method shows a peer or a read."""
+"""The methods of NIXL's worker that kvpack replaces, since no public method shows a peer or a read."""
 
 import inspect
 import pkgutil
@@ -74,6 +74,8 @@ def check_arrivals(nixl: object, own: Server) -> names.Arrivals:
         names.Reads.of(nixl), names.Remote.of()
     else:
         names.StepLoads.of(pkgutil.resolve_name(names.StepLoads.at)())
+    if own.settings.pushes:
+        names.Pushes.of(nixl), names.Remote.of()
     worker = names.Arrivals.of(nixl)
     names.Counts.of(worker.xfer_stats)
     return worker
@@ -89,6 +91,19 @@ def intercept_arrivals(worker: names.Arrivals, receiver: Receiver) -> None:
     worker._cleanup_remote_engine = forget
     if receiver.own.layers:  # the conversion includes it
         worker.post_process_device_kv_on_receive = lambda *_, **__: None
+
+
+def intercept_pushes(worker: names.Pushes, receiver: Receiver) -> None:
+    """A handshake does not show which way the blocks will go."""
+    stock = worker._xfer_blocks_for_req
+
+    def push(req_id: str, meta: names.Transfer) -> None:
+        if (conversion := receiver.peers.get(meta.remote.engine_id)) and not conversion.is_mutual():
+            receiver.report.not_pushed(conversion.peer)
+        else:
+            stock(req_id, meta)
+
+    worker._xfer_blocks_for_req = push
 
 
 def note_blocks(step: names.StepLoads, receiver: Receiver) -> None:

@@ -96,7 +96,8 @@ def _connectors(config: Mapping[str, Any], layout: str | None = None) -> Iterato
     keys = config.get("kv_connector_extra_config", {})
     layout = read_store_layout(keys) or layout
     if name and (module or name != "MultiConnector"):
-        yield f"{module}.{name}" if module else name, layout
+        # NIXL by module path checks no peer, whatever is stated.
+        yield f"{module}.{name}" if module else name, None if name in _CONNECTORS else layout
     for child in keys.get("connectors", ()):
         yield from _connectors(child, layout)
 

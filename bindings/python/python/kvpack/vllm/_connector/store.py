@@ -83,6 +83,8 @@ class Store(Metrics):
             self.__refuse(why)
         if type(self).get_handshake_metadata is not KVConnectorBase_V1.get_handshake_metadata:
             self.__refuse("its peers reach the cache themselves")
+        if "OffloadingConnector" in (base.__name__ for base in type(self).mro()):
+            self.__refuse("it reads blocks after vLLM has freed them")
         self.__mirror = Mirror(own, self.__cache_config.num_blocks, self._kvpack_report)
         memory = self.__mirror.memory
         self.__swaps = cache.swaps(self.__config, memory.view_of)

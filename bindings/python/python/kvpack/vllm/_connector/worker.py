@@ -58,18 +58,20 @@ class Worker(Part):
     def get_handshake_metadata(self) -> Any:
         """vLLM asks at startup, and again after a sleep or a weight update, when it has encoded it afresh."""
         payload, packed = super().get_handshake_metadata(), self._sender.packed if self._sender else {}
+        layers, is_first = self._own.layers if self._own else {}, payload and not self._has_started
+        # A GPU that pushes shakes hands too, but with the server that receives, which decides for itself.
+        may_push = self._settings.pushes and self._config.kv_transfer_config.is_kv_producer
+        if is_first and self._own and (layers or not may_push):
+            with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
+                self._guard(handshake.with_vllms_fields(self._own, handshake.decode(payload)))
         if payload and self._own:
             with self._off.setting_up(off.ANNOUNCEMENT):
-                handshake.announce(payload, self._own, packed, self._describe_buffer)
+                own = replace(self._own, converts=bool(self._arrivals))
+                handshake.announce(payload, own, packed, self._describe_buffer)
         if packed and off.ANNOUNCEMENT in self._off:
             raise BadSetting(f"kvpack_send_layout cannot be announced: {self._off[off.ANNOUNCEMENT]}")
-        if payload and not self._has_started:
-            self._has_started, layers = True, self._own.layers if self._own else {}
-            # A GPU that pushes shakes hands too, but with the server that receives, which decides for itself.
-            may_push = self._settings.pushes and self._config.kv_transfer_config.is_kv_producer
-            if self._own and (layers or not may_push):
-                with self._off.setting_up(off.PEERS, *([off.CONVERSION] if layers else [])):
-                    self._guard(handshake.with_vllms_fields(self._own, handshake.decode(payload)))
+        if is_first:
+            self._has_started = True
             self._off.announce(self._settings.mode)
             if self._describe_buffer:
                 logger.info("kvpack shares the host buffer with this user's decoders on this host")
@@ -108,6 +110,8 @@ class Worker(Part):
             transfers.intercept_arrivals(arrivals, receiver)
             if own.pairs_blocks:
                 transfers.intercept_reads(nixl, receiver, Notifier(nixl, receiver) if notices else None)
+            if own.settings.pushes:
+                transfers.intercept_pushes(names.Pushes.of(nixl), receiver)
             if own.host_buffers:
                 unshared_buffer.leave_to_the_conversion(names.HostBuffer.of(nixl), receiver)
             for form in own.layers.values():

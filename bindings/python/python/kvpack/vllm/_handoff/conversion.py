@@ -18,31 +18,26 @@ class Conversion:
         self.peer, self._own, self._admission, self._routes = admission.peer, own, admission, set[str]()
         if own.settings.pushes:
             self.way = "nixl_push"
-        # Layers that one call can take together, by their group's index, and the form in which they arrive.
-        alike = defaultdict(list)
+        alike = defaultdict(list)  # layers that one call can take together
         for index, group in enumerate(own.groups):
             for name in group.layers:
-                forms, is_transposed = (
-                    (admission.arriving.get(name), own.forms.get(name)),
-                    name in admission.matrices,
-                )
-                alike[index, forms, is_transposed, own.caches[name].shape].append(name)
-        self._alike = [(index, forms[0], names) for (index, forms, *_), names in alike.items()]
-        self._states = [
-            (
-                index,
-                moves.of_state(*self._sides(names), admission.matrices.get(names[0])),
-                self._bytes_of(names),
-            )
-            for index, arriving, names in self._alike
-            if not arriving
-        ]
+                kind = own.forms.get(name), own.caches[name].shape, name in admission.matrices
+                alike[index, admission.arriving.get(name), kind].append(name)
+        self._alike = [(index, arriving, names) for (index, arriving, _), names in alike.items()]
+        self._states = []
+        for index, arriving, names in self._alike:
+            if work := not arriving and moves.of_state(*self._sides(names), admission.matrices.get(names[0])):
+                self._states.append((index, work, self._bytes_of(names)))
         self._prepare()
 
     def __str__(self) -> str:
-        return "; ".join(
-            sorted(self._routes) + ["recurrent state transposed"] * bool(self._admission.matrices)
-        )
+        transposed = ["recurrent state transposed"] * bool(self._admission.matrices)
+        return "; ".join(sorted(self._routes) + transposed)
+
+    def is_mutual(self) -> bool:
+        """Whether the peer could use this server's blocks too."""
+        is_alike = self._admission.arriving == self._own.forms and not self._admission.matrices
+        return is_alike or self.peer.converts
 
     def run(self, load: Load) -> int:
         """Gives the bytes written."""
@@ -85,7 +80,7 @@ class Conversion:
         for index, state_moves, _ in self._states:
             for move in state_moves:
                 move(load.blocks[index])
-        return sum(len(load.blocks[index]) * block_bytes for index, work, block_bytes in self._states if work)
+        return sum(len(load.blocks[index]) * block_bytes for index, _, block_bytes in self._states)
 
     def _sides(self, names: list[str]) -> tuple[list[Any], list[Any]]:
         caches = self._own.caches

@@ -63,23 +63,26 @@ def of_bytes(sources: list[Any], theirs: slice, destinations: list[Any], ours: s
 
 def of_state(sources: list[Any], destinations: list[Any], matrices: Any | None) -> list[Move]:
     """Whole pages. If they end in `matrices`, as [blocks, heads, rows, columns], those are transposed."""
-    whole = slice(None)
-    moves = [] if _are_one(sources, destinations) else [of_bytes(sources, whole, destinations, whole)]
+    is_in_place, whole = _are_one(sources, destinations), slice(None)
     if matrices is None:
-        return moves
-    tails = (_bytes(page)[:, 0, -matrices[0].nbytes :] for page in destinations)
-    views = [tail.view(matrices.dtype).unflatten(1, matrices.shape[1:]) for tail in tails]
+        return [] if is_in_place else [of_bytes(sources, whole, destinations, whole)]
+    if not (is_in_place or destinations[0].is_cpu):  # or the values below would have to be pinned
+        return [*of_state(sources, destinations, None), *of_state(destinations, destinations, matrices)]
+    rest, stand_ins = slice(-matrices[0].nbytes), dict[int, list[Any]]()
 
-    def values_for(keys: list[Any]) -> list[Any]:
-        return [each.new_empty(*each.shape[:-1], 1) for each in keys]
+    def tails(pages: list[Any]) -> list[Any]:
+        rows = (_bytes(page)[:, 0, rest.stop :].view(matrices.dtype) for page in pages)
+        return [row.unflatten(1, matrices.shape[1:]) for row in rows]
 
-    # Packing keys into `vec` transposes them. A cache must have values too, in place the same on both sides.
-    values = values_for(views) if views[0].is_cpu else None
+    def as_keys(keys: list[Any], layout: str) -> kvpack.Cache:
+        """Packing keys into `vec` transposes them. They need values too, in place the same on both sides."""
+        values = [each.new_empty(*each.shape[:-1], 1) for each in keys]
+        values = stand_ins.setdefault(keys[0].data_ptr(), values) if keys[0].is_cpu else values
+        return kvpack.Cache.split(keys, values, order="head-major", layout=layout)
 
-    def describe(keys: list[Any], layout: str) -> kvpack.Cache:
-        return kvpack.Cache.split(keys, values or values_for(keys), order="head-major", layout=layout)
-
-    return [*moves, Move(views, views, (partial(describe, layout="plain"), partial(describe, layout="vec")))]
+    describe = partial(as_keys, layout="plain"), partial(as_keys, layout="vec")
+    transpose = Move(tails(sources), tails(destinations), describe)
+    return [transpose] if is_in_place else [of_bytes(sources, rest, destinations, rest), transpose]
 
 
 def _are_one(sources: list[Any], destinations: list[Any]) -> bool:

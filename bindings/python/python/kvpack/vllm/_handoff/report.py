@@ -55,6 +55,13 @@ class Report:
         if self._is_first(peer.engine_id, "not shared"):
             logger.warning("kvpack leaves the blocks from %s to NIXL, since %s", peer.address, why)
 
+    def not_pushed(self, peer: Side) -> None:
+        self.count("refused_requests", "unconverted")
+        if self._is_first(peer.engine_id, "not pushed"):
+            cause = "it holds another layout, and would not convert them"
+            remedy = "give it this release of kvpack and the role kv_consumer"
+            logger.error("kvpack pushes no blocks to %s: %s. To fix it, %s.", peer.address, cause, remedy)
+
     def not_notified(self, peer: Side, error: Exception) -> None:
         if self._is_first(peer.engine_id, "not notified"):
             line = "kvpack cannot tell %s that it has read blocks, which stay until their lease ends (%r)"

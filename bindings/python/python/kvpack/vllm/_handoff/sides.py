@@ -60,6 +60,7 @@ class Side:
     backends: dict[str, str] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # in words that differ if the bytes or dtypes do
     device: str = ""  # as vLLM names its platform: "cpu", "cuda", "rocm", "xpu" and so on
+    converts: bool = False  # whether it converts the blocks that it receives
     stated_ranks: int = 0  # `tensor_ranks` is the ticket's word, and this the server's own
     shared_buffers: tuple[Any, ...] = ()  # what each rank says of its host buffer, unchecked
 

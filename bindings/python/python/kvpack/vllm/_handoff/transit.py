@@ -1,10 +1,11 @@
 """The scheduler's record of what a store may load or save, and so of what its plain mirror must hold.
 
 A connector does not say which blocks it saves, or when it has read them. vLLM lets it save any computed block
-of a request until that block is freed, and has it delay the freeing if it must. So a block enters the mirror
-when it is loaded or computed, and leaves it when it is freed.
+of a request, and has it delay the freeing of the request if it must. So a block enters the mirror when it is
+loaded or computed, and stays until its request is freed, even if a window or a preemption has dropped it.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,7 +52,10 @@ class Transit:
     ) -> None:
         self._groups, self._tables, self._is_free = groups, tables, is_free
         self._block_size = min(group.block_size for group in groups)
-        self._step, self._requests, self._held = Step(), dict[str, _Progress](), set[int]()
+        self._step, self._requests = Step(), dict[str, _Progress]()
+        self._blocks_of, self._holders = defaultdict[str, set[int]](set), Counter[int]()
+        self._finished: set[str] = set()  # requests that vLLM may not have freed yet
+        self._loose: set[int] = set()  # blocks that no request holds, though the connector may
 
     def begin(self, request: Any, cached: int, loads_later: bool) -> None:
         """Whenever a request starts with no blocks, also after a preemption."""
@@ -65,7 +69,7 @@ class Transit:
             return
         progress.loaded, tables = count, self._tables_of(name)
         span = Span(tables, progress.cached, progress.cached + count)
-        self._hold(span._replace(start=0))  # a store may write the cached blocks too
+        self._hold(name, span._replace(start=0))  # a store may write the cached blocks too
         if progress.loads_later:
             self._step.loads[name] = span
         else:
@@ -76,9 +80,11 @@ class Transit:
         for index, group in enumerate(self._groups):
             if group.position == position:
                 tables = [[block] * (at == index) for at in range(len(self._groups))]
-                self._step.saves_first.append(self._hold(Span(tables, 0, group.block_size)))
+                self._step.saves_first.append(Span(tables, 0, group.block_size))
+                self._loose.add(block)
 
     def finish(self, name: str, is_saving: bool) -> None:
+        self._finished.add(name)
         if (progress := self._requests.pop(name, None)) and is_saving:
             self._step.saves_first += self._advance(progress, progress.request.num_computed_tokens)
 
@@ -91,12 +97,21 @@ class Transit:
                 end -= end % self._block_size
             self._step.saves += self._advance(progress, end)
         step, self._step = self._step, Step()
-        step.freed = list(filter(self._is_free, self._held))
-        self._held.difference_update(step.freed)
+        step.freed = self._releasable()
+        self._loose.difference_update(step.freed)
         return step
 
     def has_work(self) -> bool:
-        return self._step != Step() or any(map(self._is_free, self._held))
+        return self._step != Step() or bool(self._releasable())
+
+    def _releasable(self) -> list[int]:
+        for name in [name for name in self._finished if not any(self._tables(name))]:
+            self._finished.remove(name)
+            blocks = self._blocks_of.pop(name, set())
+            self._holders -= Counter(blocks)
+            self._loose |= blocks
+        self._loose = {block for block in self._loose if block not in self._holders}
+        return list(filter(self._is_free, self._loose))
 
     def _advance(self, progress: _Progress, end: int) -> Iterable[Span]:
         """Tokens are computed again after a failed load or a rejected draft."""
@@ -106,13 +121,14 @@ class Transit:
         ranges = [(start, progress.cached), (loaded_end, end)] if has_load else [(start, end)]
         progress.mirrored, progress.loaded = max(start, end), 0
         name = progress.request.request_id
-        return [self._hold(Span(self._tables_of(name), *each)) for each in ranges if each[0] < each[1]]
+        return [self._hold(name, Span(self._tables_of(name), *each)) for each in ranges if each[0] < each[1]]
 
     def _tables_of(self, name: str) -> list[list[int]]:
         tables = self._tables(name)
         return [list(tables[group.position]) for group in self._groups]
 
-    def _hold(self, span: Span) -> Span:
-        for index, group in enumerate(self._groups):
-            self._held.update(span.blocks(index, group))
+    def _hold(self, name: str, span: Span) -> Span:
+        blocks = {block for group in enumerate(self._groups) for block in span.blocks(*group)}
+        self._holders.update(blocks - self._blocks_of[name])
+        self._blocks_of[name] |= blocks
         return span
