@@ -14,7 +14,7 @@ from fleet import Spec
 from lmcache_server import lmcache_server
 from timing import cpu_name, milliseconds, preload_tcmalloc, run
 
-TOKENS, ROUNDS, LOADS = 4000, 5, 3
+TOKENS, ROUNDS, LOADS = 4000, 7, 5
 OPTIONS = {"store": "lmcache", "connector": "", "max_tokens": 4096, "chunk": 4096, "caches_prefixes": False}
 OPTIONS |= {"cores": tuple(sorted(os.sched_getaffinity(0))[:8])}
 
@@ -37,15 +37,15 @@ def main(fleet):
         )
         records = defaultdict(list)
         for round_ in range(1 + ROUNDS):  # the first is not counted
-            answers = []
-            for server in servers:
-                salt = uuid.uuid4().hex
-                for kind in ["save"] + ["load"] * LOADS:
+            salts = [uuid.uuid4().hex for _ in servers]
+            for kind in ["save"] + ["load"] * LOADS:
+                answers = []
+                for server, salt in zip(servers, salts, strict=True):
                     answer, *seconds = ask(server, salt)
                     answers.append(answer)
                     records[kind, server.spec.store_layout] += [seconds] * bool(round_)
-            if answers[: 1 + LOADS] != answers[1 + LOADS :]:
-                sys.exit(f"the servers disagree: {answers}")
+                if answers[0] != answers[1]:
+                    sys.exit(f"the servers disagree: {answers}")
         for server in servers:
             server.wait_for_metric(
                 (1 + ROUNDS) * LOADS * (TOKENS // 64 * 64), "external_prefix_cache_hits_total"
