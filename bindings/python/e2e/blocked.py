@@ -1,11 +1,12 @@
 """How long a received request blocks the decode worker, in live servers, with stock vLLM and with kvpack."""
 
 import os
-import statistics
 import sys
+import time
 from dataclasses import replace
 
 from client import answer_of, decode, prefill, prompt
+from fleet import same_host
 from oracle import decoder, gpu_prefill
 from timing import cpu_name, milliseconds, preload_tcmalloc, run
 
@@ -23,10 +24,12 @@ def measure(source, decoders, tokens):
         for server, own in zip(decoders, records, strict=True):
             ticket = prefill(source, tokens, salt="computed once")
             with server.witnessed("blocked") as witnessed:
+                start = time.perf_counter()
                 answers.append(answer_of(decode(server, tokens, ticket, max_tokens=2)))
+                seconds = time.perf_counter() - start
             (record,) = witnessed
-            own.append(record)
-        if answers[0] != answers[1]:
+            own.append([record["connector"] - record["nixl"], record["nixl"], record["connector"], seconds])
+        if any(each != answers[0] for each in answers):
             sys.exit(f"the decoders disagree: {answers}")
     return [own[1:] for own in records]
 
@@ -34,16 +37,21 @@ def measure(source, decoders, tokens):
 def main(fleet):
     preload_tcmalloc()
     cores = tuple(sorted(os.sched_getaffinity(0))[:16])
-    specs = [gpu_prefill("fp16"), decoder("fp16", "off", cores=cores), decoder("fp16", cores=cores)]
-    source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs))
+    specs = {
+        "prefill": same_host(gpu_prefill("fp16"), kvpack="on", sends="plain"),
+        "stock vLLM": decoder("fp16", "off", cores=cores),
+        "kvpack through NIXL": decoder("fp16", cores=cores),
+        "kvpack on one host": same_host(decoder("fp16", cores=cores)),
+    }
+    source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs.values()))
     print(f"{cpu_name()}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")
-    print("| tokens | stock vLLM | kvpack | ratio | NIXL's own calls, stock | with kvpack |")
+    print("| tokens | decoder | converting | NIXL's own calls | blocked in all | the decode request |")
     for length in LENGTHS:
-        records = measure(source, decoders, prompt(length))
-        stock, ours = ([each["connector"] - each["nixl"] for each in own] for own in records)
-        ratio = f"{statistics.median(stock) / statistics.median(ours):.1f}"
-        nixl = (milliseconds([each["nixl"] for each in own]) for own in records)
-        print("|", " | ".join([str(length), milliseconds(stock), milliseconds(ours), ratio, *nixl]), "|")
+        for name, records in zip(list(specs)[1:], measure(source, decoders, prompt(length)), strict=True):
+            print("|", " | ".join([str(length), name, *map(milliseconds, zip(*records, strict=True))]), "|")
+    decoders[-1].wait_for_metric(
+        len(LENGTHS) * (1 + ROUNDS), "kvpack_peer_requests_total", way="shared_memory"
+    )
 
 
 if __name__ == "__main__":
