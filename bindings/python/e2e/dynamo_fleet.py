@@ -1,14 +1,13 @@
 """A Dynamo deployment, started by the project's launch script."""
 
 import itertools
-import socket
 import sys
 import uuid
 from pathlib import Path
 
 import requests
 from fleet import Server, model_folder
-from process import Process
+from process import Process, require_only_loopback
 
 LAUNCH = Path(__file__).parents[3] / "scripts" / "launch-dynamo"
 NAME = "smol"
@@ -41,10 +40,9 @@ class Worker(Server):
 
 class Deployment:
     def __init__(self, new_directory):
-        if [name for _, name in socket.if_nameindex()] != ["lo"]:
-            raise RuntimeError(
-                "Dynamo listens on every address: start it with `run dynamo`, which leaves only one"
-            )
+        require_only_loopback(
+            "Dynamo listens on every address: start it with `run dynamo`, which leaves only one"
+        )
         self._new_directory, self._registry, self._workers = new_directory, new_directory("registry"), []
         self.frontend = Process(new_directory("frontend"))
         command = [LAUNCH, "frontend", f"--http-port={self.frontend.port}"]

@@ -1,16 +1,14 @@
 """A real LMCache server, on its default port."""
 
 import contextlib
-import socket
 import sys
 
-from process import Process
+from process import Process, require_only_loopback
 
 
 @contextlib.contextmanager
 def lmcache_server(directory, gibibytes=1):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise RuntimeError("start LMCache with `run lmcache` or `run stored`, which leave it only loopback")
+    require_only_loopback("start LMCache with `run lmcache` or `run stored`, which leave it only loopback")
     server = Process(directory)
     flags = ["--host=127.0.0.1", "--http-host=127.0.0.1", f"--http-port={server.port}", "--chunk-size=64"]
     flags += [f"--l1-size-gb={gibibytes}", "--eviction-policy=LRU", "--supported-transfer-mode=engine_driven"]

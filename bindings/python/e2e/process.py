@@ -13,6 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 START_TIMEOUT_SECONDS = 900
 
 
+def require_only_loopback(remedy):
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError(remedy)
+
+
 class Process:
     def __init__(self, directory, port=0):
         self.directory, self._reserved = directory, []

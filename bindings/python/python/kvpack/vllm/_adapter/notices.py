@@ -5,7 +5,7 @@ check that the peer has not registered its memory anew.
 """
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from .._handoff.receiver import Receiver
 from .._handoff.same_host import SameHostConversion
@@ -20,12 +20,8 @@ class Notifier:
         return names.Notices.of(nixl)
 
     def __init__(self, nixl: object, receiver: Receiver) -> None:
-        self._worker, self._arrivals, self._receiver = (
-            names.Notices.of(nixl),
-            names.Arrivals.of(nixl),
-            receiver,
-        )
-        agents = names.Agents.of(nixl)
+        self._worker, self._arrivals = names.Notices.of(nixl), names.Arrivals.of(nixl)
+        self._receiver, agents = receiver, names.Agents.of(nixl)
         stock = agents.add_remote_agent
 
         def add_agent(agent: names.Agent, *args: Any, **kwargs: Any) -> object:
@@ -54,7 +50,7 @@ class Notifier:
         self._worker._engine_last_active[engine_id] = time.perf_counter()
         peer = receiver.peers[engine_id].peer
         readers = max(1, receiver.own.tensor_ranks // peer.tensor_ranks)  # of each of the peer's ranks
-        message = f"{names.RemoteRequest.of(transfer.remote).request_id}:{readers}".encode()
+        message = f"{cast(names.RemoteRequest, transfer.remote).request_id}:{readers}".encode()
         for agent in self._worker._remote_agents[engine_id].values():
             try:
                 self._worker.nixl_wrapper.send_notif(agent, notif_msg=message)

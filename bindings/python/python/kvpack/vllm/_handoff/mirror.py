@@ -96,8 +96,7 @@ class Mirror:
             self._invalid = invalid.intersection(self._blocks(self._loading.values()))
 
     def _blocks(self, spans: Iterable[Span]) -> list[int]:
-        groups = list(enumerate(self._own.groups))
-        return [block for span in spans for group in groups for block in span.blocks(*group)]
+        return [block for span in spans for block in span.all_blocks(self._own.groups)]
 
     def _work(self, spans: list[Span]) -> _Work:
         """By slots, since the model may already have written the rest of a block."""

@@ -1,4 +1,4 @@
-"""The one conversion. Every way in and out of a cache describes its two sides, and runs a `Move`."""
+"""The one conversion. Every way into a cache, and a store's way out, runs a `Move`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -66,15 +66,17 @@ class Receiver:
 
     def _through_nixl(self, admission: Admission) -> Conversion | None:
         admission.check_that_nixl_joins_ranks()
-        if admission.arriving and not self.converts:
+        if admission.arriving and self.converts:
+            return Conversion(self.own, admission)
+        if admission.arriving:
             self._unconverted.check(admission)
-        return Conversion(self.own, admission) if self.converts and admission.arriving else None
+        return None
 
     def forget(self, engine_id: str) -> None:
         """Its loads that are under way keep their conversion."""
-        if conversion := self.peers.pop(engine_id, None):
+        if (conversion := self.peers.pop(engine_id, None)) and not self.own.pairs_blocks:
             for request, load in self.loads.items():
-                if load.engine_id == engine_id and not self.own.pairs_blocks:
+                if load.engine_id == engine_id:
                     self._paired[request] = conversion
 
     def conversion_of(self, request: str) -> Conversion | Refusal | None:

@@ -74,9 +74,7 @@ class Server(Side):
     caches: dict[str, Any]  # by layer; attention's are [blocks, heads, block_size, key and value]
     groups: list[Group]  # the transferred ones
     plain_layers: dict[str, Form] = field(default_factory=dict)  # those known to hold plain rows
-    host_buffers: dict[str, Any] = field(
-        default_factory=dict
-    )  # where NIXL puts what it reads, if not in those
+    host_buffers: dict[str, Any] = field(default_factory=dict)  # if there are any, NIXL reads into them
     even_layers: frozenset[str] = frozenset()  # whose rows are a key and a value of one size
     # Of each GDN layer whose page kvpack knows, as [blocks, heads, value channels, key channels].
     matrices: dict[str, Any] = field(default_factory=dict)

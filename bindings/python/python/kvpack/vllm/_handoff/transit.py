@@ -5,7 +5,7 @@ of a request, and has it delay the freeing of the request if it must. So a block
 loaded or computed, and stays until its request is freed, even if a window or a preemption has dropped it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,6 +24,9 @@ class Span(NamedTuple):
     def blocks(self, index: int, group: Group) -> list[int]:
         table = self.tables[index][self.start // group.block_size : -(-self.end // group.block_size)]
         return [block for block in table if block != NULL]
+
+    def all_blocks(self, groups: list[Group]) -> list[int]:
+        return [block for index, group in enumerate(groups) for block in self.blocks(index, group)]
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Transit:
         self._groups, self._tables, self._is_free = groups, tables, is_free
         self._block_size = min(group.block_size for group in groups)
         self._step, self._requests = Step(), dict[str, _Progress]()
-        self._blocks_of, self._holders = defaultdict[str, set[int]](set), Counter[int]()
+        self._blocks_of = defaultdict[str, set[int]](set)
         self._finished: set[str] = set()  # requests that vLLM may not have freed yet
         self._loose: set[int] = set()  # blocks that no request holds, though the connector may
 
@@ -107,10 +110,9 @@ class Transit:
     def _releasable(self) -> list[int]:
         for name in [name for name in self._finished if not any(self._tables(name))]:
             self._finished.remove(name)
-            blocks = self._blocks_of.pop(name, set())
-            self._holders -= Counter(blocks)
-            self._loose |= blocks
-        self._loose = {block for block in self._loose if block not in self._holders}
+            self._loose |= self._blocks_of.pop(name, set())
+        if self._loose:  # in most steps there are none
+            self._loose.difference_update(*self._blocks_of.values())
         return list(filter(self._is_free, self._loose))
 
     def _advance(self, progress: _Progress, end: int) -> Iterable[Span]:
@@ -128,7 +130,5 @@ class Transit:
         return [list(tables[group.position]) for group in self._groups]
 
     def _hold(self, name: str, span: Span) -> Span:
-        blocks = {block for group in enumerate(self._groups) for block in span.blocks(*group)}
-        self._holders.update(blocks - self._blocks_of[name])
-        self._blocks_of[name] |= blocks
+        self._blocks_of[name].update(span.all_blocks(self._groups))
         return span
