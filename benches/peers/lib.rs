@@ -1,16 +1,39 @@
-//! The loops that `bindings/python/benches/peers.py` loads, so that no Python runs between two blocks.
+//! The loops that the benchmarks in `bindings/python/benches` load, so that no Python runs between two blocks.
+//!
+//! All work on a layer of Qwen3-0.6B's cache, in bf16.
 
-use std::ptr::null_mut;
+mod decode;
+mod libxsmm;
+
+use std::ptr::slice_from_raw_parts_mut;
 use std::slice;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
+use kvpack::{Backend, Buffer, BufferMut, DType, Format, Layout, Order, Plan, Request, Shape};
 use kvpack_harness::{Touch, Workload};
 
-/// The bytes of one head of a block, and of a block, in Qwen3-0.6B's cache.
-const TILE: usize = 64 * 256 * 2;
-const BLOCK: usize = 8 * TILE;
+const HEADS: usize = 8;
+const TOKENS: usize = 64;
+const DIM: usize = 128;
+/// The bytes of one head of a block, and of a block.
+const TILE: usize = TOKENS * 2 * DIM * 2;
+const BLOCK: usize = HEADS * TILE;
 
 static TOUCH: OnceLock<Touch> = OnceLock::new();
+
+/// The listed blocks of a layer, to be moved so many times to the same blocks of `destination`.
+///
+/// It is *valid* if `ids` holds `count` distinct blocks of two layers of `blocks` blocks, which are one or lie apart,
+/// and which nothing else uses.
+#[repr(C)]
+pub struct Work {
+    source: *mut u8,
+    destination: *mut u8,
+    blocks: usize,
+    ids: *const usize,
+    count: usize,
+    repeats: usize,
+}
 
 /// Finds the floor's loop for the long workload in this many layers. Without the memory for that, it is false.
 #[unsafe(no_mangle)]
@@ -23,78 +46,53 @@ pub extern "C" fn tune_touch(layers: usize) -> bool {
 ///
 /// # Safety
 ///
-/// `ids` must hold `count` distinct blocks of `layer`, which nothing else may use.
+/// `ids` must hold `count` distinct blocks of `layer`, of `bytes` each, which nothing else may use.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn touch(layer: *mut u8, ids: *const usize, count: usize) {
+pub unsafe extern "C" fn touch(bytes: usize, layer: *mut u8, ids: *const usize, count: usize) {
     // SAFETY: the caller's promise.
     unsafe {
-        let blocks = slice::from_raw_parts(ids, count).iter().map(|id| layer.add(id * BLOCK));
-        TOUCH.get().expect("it was tuned").run(blocks, BLOCK);
+        let blocks = slice::from_raw_parts(ids, count).iter().map(|id| layer.add(id * bytes));
+        TOUCH.get().expect("it was tuned").run(blocks, bytes);
     }
 }
 
-/// What a unary kernel of libxsmm 2 takes. A transform reads only the first pointer of each operand.
-#[repr(C)]
-struct Operands {
-    state: [*mut u8; 4],
-    input: [*mut u8; 6],
-    output: [*mut u8; 6],
+/// A plan that packs a layer, or with `rows`, that writes so many tokens to it. It is never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn plan(is_amx: bool, blocks: usize, rows: usize) -> &'static Plan {
+    // A vLLM worker holds this permission too.
+    static PERMISSION: LazyLock<bool> = LazyLock::new(|| Backend::Amx.enable().is_ok());
+    LazyLock::force(&PERMISSION);
+    let shape = Shape { blocks, ..Shape::unpaged(TOKENS, HEADS, DIM) };
+    let plan = || {
+        let plain = Format::fused(DType::Bf16, shape, Order::HeadMajor)?;
+        let source = match rows {
+            0 => plain,
+            _ => Format::separate(DType::Bf16, Shape::unpaged(rows, HEADS, DIM), Order::TokenMajor)?,
+        };
+        Plan::builder(source, plain.with_layout(if is_amx { Layout::Amx } else { Layout::Vec })?).build()
+    };
+    Box::leak(Box::new(plan().expect("kvpack takes this shape")))
 }
 
-/// One call of a kernel, between byte offsets. Those past the end of the tile go on into the scratch.
-#[repr(C)]
-pub struct Step {
-    kernel: unsafe extern "C" fn(*const Operands),
-    from: usize,
-    to: usize,
-}
-
-#[repr(align(64))]
-struct Scratch([u8; TILE]);
-
-/// Runs the steps on each tile of the listed blocks. With `prefetch`, each asks for a part of the next tile.
+/// Packs with kvpack, which checks the request each time.
 ///
 /// # Safety
 ///
-/// As for [`touch`], and `steps` must hold `step_count` steps, at least one, that stay within the tile
-/// or the scratch.
+/// The work must be valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn transform(
-    steps: *const Step,
-    step_count: usize,
-    prefetch: bool,
-    layer: *mut u8,
-    ids: *const usize,
-    count: usize,
-) {
-    let mut scratch = Scratch([0; TILE]);
-    let scratch = scratch.0.as_mut_ptr();
-    let mut operands = Operands { state: [null_mut(); 4], input: [null_mut(); 6], output: [null_mut(); 6] };
-    let part = TILE.div_ceil(step_count);
-    // SAFETY: the caller's promise; the scratch is as large as a tile.
-    unsafe {
-        let starts = slice::from_raw_parts(ids, count).iter().map(|id| id * BLOCK);
-        let mut tiles =
-            starts.flat_map(|at| (at..at + BLOCK).step_by(TILE)).map(|at| layer.add(at)).peekable();
-        while let Some(tile) = tiles.next() {
-            let address = |at| if at < TILE { tile.add(at) } else { scratch.add(at - TILE) };
-            for (index, step) in slice::from_raw_parts(steps, step_count).iter().enumerate() {
-                if let Some(next) = tiles.peek().filter(|_| prefetch) {
-                    (index * part..(index + 1) * part)
-                        .step_by(64)
-                        .for_each(|at| fetch(next.wrapping_add(at)));
-                }
-                (operands.input[0], operands.output[0]) = (address(step.from), address(step.to));
-                (step.kernel)(&operands);
+pub unsafe extern "C" fn pack(plan: &Plan, work: &Work) {
+    let [source, destination] =
+        [work.source, work.destination].map(|layer| slice_from_raw_parts_mut(layer, work.blocks * BLOCK));
+    for _ in 0..work.repeats {
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            let (ids, written) =
+                (slice::from_raw_parts(work.ids, work.count), BufferMut::from_raw(destination, None));
+            match work.source == work.destination {
+                true => plan.run_in_place(written, Request::blocks(ids)),
+                false => plan.run(Buffer::from_raw(source, None), written, Request::blocks(ids)),
             }
-        }
-    }
-}
-
-fn fetch(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch may name any address.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
+        };
+        result.expect("the plan suits the work");
     }
 }

@@ -54,6 +54,10 @@ impl Case {
             block_sizes(r, 16, 64);
             in_place(r);
         }),
+        case("16-to-128-in-place", |r| {
+            block_sizes(r, 16, 128);
+            in_place(r);
+        }),
         case("head-range", upper_heads),
         case("amx-to-vec", |r| (r.from.layout, r.to.layout) = (Layout::Amx, Layout::Vec)),
         case("vec-to-amx", |r| (r.from.layout, r.to.layout) = (Layout::Vec, Layout::Amx)),
@@ -68,6 +72,10 @@ impl Case {
         }),
         case("slots-50", |r| slots(r, 50)),
         case("slots-1", |r| slots(r, 1)),
+        case("decode-step", |r| {
+            slots(r, 32);
+            r.is_scattered = true;
+        }),
         case("source-slots", |r| {
             projections(r);
             reverse(r);

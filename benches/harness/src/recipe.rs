@@ -79,6 +79,8 @@ pub struct Recipe {
     pub tokens: usize,
     /// Whether the source and the destination are listed by slots, and not by blocks.
     pub by_slot: [bool; 2],
+    /// Whether each token is written to a block of its own, as those of a decode step's requests are.
+    pub is_scattered: bool,
     /// In place, where the tokens go.
     pub within: Within,
     /// As in [`kvpack::PlanBuilder::heads`].
@@ -116,6 +118,7 @@ impl Recipe {
             in_place: false,
             tokens: tokens.max(model.block_size),
             by_slot: [false; 2],
+            is_scattered: false,
             within: Within::Stay,
             heads: None,
             scales_by_head: false,
@@ -136,9 +139,11 @@ impl Recipe {
         self.in_place && self.within != Within::Apart
     }
 
-    /// The blocks that a request takes from a cache with blocks of this size, for its source or its destination.
-    pub fn blocks(&self, block_size: usize) -> usize {
-        (self.tokens + usize::from(self.within == Within::Shifted)).div_ceil(block_size)
+    /// The blocks that a request takes from its source and its destination, if their blocks have these sizes.
+    pub fn blocks(&self, sizes: [usize; 2]) -> [usize; 2] {
+        let [from, to] =
+            sizes.map(|size| (self.tokens + usize::from(self.within == Within::Shifted)).div_ceil(size));
+        [from, if self.is_scattered { self.tokens } else { to }]
     }
 
     /// The bytes that a request moves, counted once, on the larger side.
@@ -170,7 +175,8 @@ impl Recipe {
     pub fn shapes(&self, capacity: usize) -> [Shape; 2] {
         let block_size = self.from.model.block_size.max(self.to.model.block_size);
         let sides = 1 + usize::from(self.within == Within::Apart);
-        let capacity = capacity.div_ceil(block_size).max(sides * self.blocks(block_size)) * block_size;
+        let capacity =
+            capacity.div_ceil(block_size).max(sides * self.blocks([block_size; 2])[1]) * block_size;
         [self.from, self.to].map(|side| side.shape(self.tokens, capacity))
     }
 
@@ -199,6 +205,9 @@ impl Recipe {
             if !self.by_slot[side] {
                 let ids = ids.iter().map(|&id| id as i64);
                 return [NULL].repeat(behind).into_iter().chain(ids).chain([-1].repeat(behind)).collect();
+            }
+            if self.is_scattered {
+                return ids.iter().map(|&id| (id * size + (random % size + 7 * id) % size) as i64).collect();
             }
             let first = match self.within {
                 Within::Shifted => 1 - side,

@@ -110,7 +110,7 @@ impl<'m> Rig<'m> {
 
     pub fn draw(&mut self) -> Draw {
         let (recipe, sizes) = (&self.recipe, self.listed_block_sizes());
-        let [sources, destinations] = sizes.map(|size| recipe.blocks(size));
+        let [sources, destinations] = recipe.blocks(sizes);
         let (from, to) = if recipe.in_place {
             let ids = self.decks[1].draw(if recipe.overwrites() { sources } else { 2 * sources }, self.rng);
             (ids[..sources].to_vec(), ids[ids.len() - sources..].to_vec())

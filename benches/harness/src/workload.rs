@@ -41,11 +41,13 @@ impl Workload {
     pub const MEDIUM: Self = Self { name: "medium", tokens: 1024, ..Self::LONG };
     /// One block of every layer.
     pub const SHORT: Self = Self { name: "short", tokens: 1, ..Self::LONG };
+    /// Twelve blocks of one layer, 3 MiB, which most CPUs hold only in their last-level cache.
+    pub const WARM: Self = Self { name: "warm", tokens: 12 * 64, ..Self::HOT };
     /// One block of one layer.
     pub const HOT: Self = Self { name: "hot", layers: 1, tokens: 1, capacity: 1, hot: true };
 
     /// The workloads that the main cases run on.
-    pub const STANDARD: [Self; 4] = [Self::LONG, Self::MEDIUM, Self::SHORT, Self::HOT];
+    pub const STANDARD: [Self; 5] = [Self::LONG, Self::MEDIUM, Self::SHORT, Self::WARM, Self::HOT];
 
     /// Requests that differ only in length, to show how time grows with it.
     pub const LINEAR: [Self; 3] =
@@ -53,7 +55,7 @@ impl Workload {
 
     /// Whether the backend is worth timing here unasked. The reference takes many seconds on a prompt.
     pub fn suits(&self, backend: Backend) -> bool {
-        self.hot || backend != Backend::Scalar
+        (self.hot && self.tokens == 1) || backend != Backend::Scalar
     }
 
     const fn linear(name: &'static str, tokens: usize) -> Self {

@@ -29,6 +29,7 @@ import vllm
 import vllm._custom_ops
 from measure import MismatchError, cores, cpu_name, medians, seconds
 from peers import BLOCK_SIZE, HEAD_DIM, HEADS, Run, UnavailableError, Ways
+from vllm.distributed.kv_transfer.kv_connector.utils import kv_postprocess_blksize_on_receive
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
 
@@ -38,15 +39,22 @@ from kvpack.vllm import reshape_and_cache
 LAYOUTS = ("vec", "amx")
 # Blocks in a request, and how many times the rounds that a long run gets.
 WORKLOADS = {"long": (144, 1), "medium": (16, 3), "short": (1, 10)}
-WRITTEN_TOKENS = {1024: 3, 1: 20}
+# The requests, the tokens of each, and the rounds likewise.
+WRITES = {
+    "write 1024 tokens": (1, 1024, 3),
+    "write 1 token": (1, 1, 20),
+    "write 32 requests' tokens": (32, 1, 5),
+}
+# The block sizes that vLLM takes unasked, on a GPU and on a CPU.
+DEFAULT_BLOCKS = 16, 128
 # Powers of two keep values that fp8 holds exact, where vLLM 0.32's truncation agrees with rounding.
 SCALES = {"auto": (1.0, 1.0), "fp8_e4m3": (0.5, 2.0)}
 # The layers that an entrant's ways are tried on, to find its fastest. They outgrow most CPUs' caches.
 HEAT_LAYERS = 4
-LOOPS = Path(__file__).resolve().parents[3] / "target/release/libkvpack_peers.so"
 UNSUPPORTED = "vLLM's op does not run this on this CPU"
 
 Row = dict[str, Any]
+Entrants = dict[str, Callable[[], Ways]]
 raw_op = torch.ops._C.cpu_attn_reshape_and_cache
 
 
@@ -65,12 +73,12 @@ class Setup:
     def draw_blocks(self, count: int) -> torch.Tensor:
         return torch.randperm(self.blocks)[:count]
 
-    def draw_slots(self, tokens: int) -> torch.Tensor:
-        """The slots of a request's next tokens, which start anywhere if they do not fill blocks."""
-        blocks = self.draw_blocks(-(-tokens // BLOCK_SIZE))
-        slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()
-        first = int(torch.randint(len(slots) - tokens + 1, ()))
-        return slots[first : first + tokens]
+    def draw_slots(self, requests: int, tokens: int) -> torch.Tensor:
+        """The slots of each request's next tokens, which start anywhere if they do not fill blocks."""
+        blocks = self.draw_blocks(requests * -(-tokens // BLOCK_SIZE))
+        slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).view(requests, -1)
+        first = torch.randint(slots.shape[1] - tokens + 1, (requests, 1))
+        return slots.gather(1, first + torch.arange(tokens)).flatten()
 
 
 def halves(layer: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -150,58 +158,86 @@ def packing(setup: Setup, layout: str) -> Iterator[Row]:
         }
 
 
-def checked(name: str, ways: Ways, layer: torch.Tensor, ids: torch.Tensor, layout: str) -> Ways:
+def checked(name: str, ways: Ways, layer: torch.Tensor, ids: torch.Tensor, ours: Run) -> Ways:
     """The floor must invert the listed blocks, and the others must pack them to the same bytes as kvpack."""
     expected = layer.clone()
     if name == "floor":
         expected.view(torch.int16)[ids] ^= -1
     else:
-        kvpack.pack(expected, ids, layout=layout)
+        ours(expected, ids)
     for way, run in ways.items():
         found = layer.clone()
         if not supported(run, found, ids):
             raise UnavailableError(UNSUPPORTED)
         if not torch.equal(found.view(torch.int64), expected.view(torch.int64)):
-            raise MismatchError(f"{name} ({way}) wrote the wrong bytes for {layout}")
+            raise MismatchError(f"{name} ({way}) wrote the wrong bytes")
     return ways
 
 
+def race_peers(
+    entrants: Entrants, layers: list[torch.Tensor], blocks: int, rounds: int, loops: Path
+) -> Iterator[Row]:
+    """Every entrant's fastest way and the floor, in one race on one thread."""
+    block = layers[0][0]
+    entrants = entrants | {"floor": partial(peers.floor_ways, loops, len(layers), block.nbytes)}
+    (ours,) = entrants["kvpack"]().values()
+
+    def draw() -> torch.Tensor:
+        return torch.randperm(len(layers[0]))[:blocks]
+
+    rows: dict[str, Row] = {name: {"entrant": name} for name in entrants}
+    runs: Ways = {}
+    for name, offer in entrants.items():
+        try:
+            ways = checked(name, offer(), layers[0], draw(), ours)
+        except UnavailableError as error:
+            rows[name]["skipped"] = str(error)
+            if error.__cause__:
+                print(error.__cause__, file=sys.stderr)
+            continue
+        heat = partial(race, layers=layers[:HEAT_LAYERS], draw=draw, rounds=min(rounds, 5))
+        rows[name]["way"], runs[name] = peers.fastest(ways, heat)
+    times, moved = race(runs, layers, draw, rounds), len(layers) * blocks * block.nbytes
+    for name, time in times.items():
+        rows[name] |= {"tokens": blocks * block.shape[1], "bytes": moved}
+        rows[name] |= {"gb_per_s": moved / time / 1e9, "speedup": time / times["kvpack"]}
+    yield from rows.values()
+
+
 def against_peers(setup: Setup, layout: str, loops: Path, libxsmm: Path) -> Iterator[Row]:
-    """The long workload on one thread, with every entrant's fastest way in one race."""
     layers = setup.cache(torch.bfloat16)
-    blocks = min(WORKLOADS["long"][0], setup.blocks)
-    draw = partial(setup.draw_blocks, blocks)
+    long = min(WORKLOADS["long"][0], setup.blocks)
     with packers(layout, 1) as packer:
-        entrants: dict[str, Callable[[], Ways]] = {
+        packing: Entrants = {
             "vllm": lambda: {"pack_kv_cache": packer["vllm"]},
             "torch": partial(peers.torch_ways, layout),
-            "libxsmm": partial(peers.libxsmm_ways, loops, libxsmm, layout),
+            "libxsmm": partial(peers.libxsmm_ways, loops, libxsmm, layout, peers.Work()),
             "kvpack": lambda: {"pack": packer["kvpack"]},
-            "floor": partial(peers.floor_ways, loops, setup.layers),
         }
-        rows = {name: {"case": "peers", "layout": layout, "entrant": name} for name in entrants}
-        runs: Ways = {}
-        for name, offer in entrants.items():
-            try:
-                ways = checked(name, offer(), layers[0], draw(), layout)
-            except UnavailableError as error:
-                rows[name]["skipped"] = str(error)
-                if error.__cause__:
-                    print(error.__cause__, file=sys.stderr)
-                continue
-            # Each heat drops the slower half.
-            while len(ways) > 1:
-                heat = race(ways, layers[:HEAT_LAYERS], draw, min(setup.rounds, 5))
-                ways = {way: ways[way] for way in sorted(heat, key=heat.__getitem__)[: -(-len(ways) // 2)]}
-            rows[name]["way"], runs[name] = ways.popitem()
-        times = race(runs, layers, draw, setup.rounds)
-    moved = setup.layers * blocks * layers[0][0].nbytes
-    for name, row in rows.items():
-        if name in times:
-            speed = {"gb_per_s": moved / times[name] / 1e9, "speedup": times[name] / times["kvpack"]}
-            yield {**row, "tokens": blocks * BLOCK_SIZE, "bytes": moved, **speed}
-        else:
-            yield row
+
+        def regroup_in_vllm(layer: torch.Tensor, ids: torch.Tensor) -> None:
+            kv_postprocess_blksize_on_receive(layer, ids, DEFAULT_BLOCKS[1] // DEFAULT_BLOCKS[0])
+            packer["vllm"](layer, ids)
+
+        def regroup(layer: torch.Tensor, ids: torch.Tensor) -> None:
+            fused = partial(kvpack.Cache.fused, order="head-major")
+            kvpack.convert(fused(in_blocks_of(DEFAULT_BLOCKS[0], layer)), fused(layer, layout=layout), ids)
+
+        regrouping: Entrants = {
+            "vllm": lambda: {"kv_postprocess_blksize_on_receive, then pack_kv_cache": regroup_in_vllm},
+            "kvpack": lambda: {"convert": regroup},
+        }
+        large = [in_blocks_of(DEFAULT_BLOCKS[1], layer) for layer in layers]
+        for case, race_arguments in {
+            "peers": (packing, layers, long, setup.rounds),
+            "peers, one block": (packing, layers, 1, setup.rounds * WORKLOADS["short"][1]),
+            "peers, 16 into 128": (regrouping, large, long // 2, setup.rounds),
+        }.items():
+            yield from ({"case": case, "layout": layout, **row} for row in race_peers(*race_arguments, loops))
+
+
+def in_blocks_of(tokens: int, layer: torch.Tensor) -> torch.Tensor:
+    return layer.view(-1, HEADS, tokens, 2 * HEAD_DIM)
 
 
 def write(op: Callable[..., None], rows: Any, options: Any, caches: Any, slots: torch.Tensor) -> None:
@@ -212,17 +248,22 @@ def token_writes(setup: Setup, layout: str) -> Iterator[Row]:
     for cache_dtype, scales in SCALES.items():
         quantizing = cache_dtype != "auto"
         layers = setup.cache(torch.uint8 if quantizing else torch.bfloat16)
-        for tokens, more in WRITTEN_TOKENS.items():
-            tokens = min(tokens, setup.blocks * BLOCK_SIZE)
-            exact = torch.randint(-40, 40, (2, tokens, HEADS, HEAD_DIM)).float().to(torch.float8_e4m3fn)
+        for case, (requests, tokens, more) in WRITES.items():
+            requests, tokens = min(requests, setup.blocks), min(tokens, setup.blocks * BLOCK_SIZE)
+            exact = (
+                torch.randint(-40, 40, (2, requests * tokens, HEADS, HEAD_DIM))
+                .float()
+                .to(torch.float8_e4m3fn)
+            )
             rows = [half.bfloat16() * scale for half, scale in zip(exact, scales, strict=True)]
             runs = {
                 name: partial(write, op, rows, (layout, *scales, cache_dtype))
                 for name, op in [("vllm", raw_op), ("kvpack", reshape_and_cache)]
             }
-            row = compare(runs, layers, partial(setup.draw_slots, tokens), setup.rounds * more, halves)
-            case = f"write {tokens} token{'s' * (tokens > 1)}{', bf16 to fp8' * quantizing}"
-            yield {"case": case, "layout": layout, **row}
+            row = compare(
+                runs, layers, partial(setup.draw_slots, requests, tokens), setup.rounds * more, halves
+            )
+            yield {"case": case + ", bf16 to fp8" * quantizing, "layout": layout, **row}
 
 
 def call_overhead(setup: Setup) -> dict[str, float]:
@@ -255,12 +296,12 @@ def print_row(row: Row) -> None:
         if "skipped" in row
         else f"{times[0]:>12}{times[1]:>12}{row['speedup']:>9.2f}x"
     )
-    print(f"{row['case']:<34}{row['layout']:<8}{result}", file=sys.stderr)
+    print(f"{row['case']:<40}{row['layout']:<8}{result}", file=sys.stderr)
 
 
 def print_peer(row: Row) -> None:
     result = "skipped: {skipped}" if "skipped" in row else "{gb_per_s:>12.2f}{speedup:>21.2f}x  {way}"
-    print(("{entrant:<34}{layout:<8}" + result).format(**row), file=sys.stderr)
+    print(("{case:<24}{entrant:<10}{layout:<8}" + result).format(**row), file=sys.stderr)
 
 
 def main() -> None:
@@ -271,7 +312,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1, help="the OpenMP team that both sides use")
     parser.add_argument("--without-tcmalloc", action="store_true", help="run although it slows vLLM down")
     parser.add_argument("--libxsmm", type=Path, default="libxsmm.so.2", help="libxsmm 2's shared library")
-    parser.add_argument("--loops", type=Path, default=LOOPS, help="the library that benches/peers builds")
+    parser.add_argument(
+        "--loops", type=Path, default=peers.LOOPS, help="the library that benches/peers builds"
+    )
     parser.add_argument("--json", action="store_true", help="write the record to standard output")
     args = parser.parse_args()
 
@@ -299,7 +342,7 @@ def main() -> None:
     }
     print(", ".join(f"{key}: {value}" for key, value in record.items()), file=sys.stderr)
     print(
-        f"\n{'median microseconds a layer':<34}{'layout':<8}{'vLLM':>12}{'kvpack':>12}{'ratio':>10}",
+        f"\n{'median microseconds a layer':<40}{'layout':<8}{'vLLM':>12}{'kvpack':>12}{'ratio':>10}",
         file=sys.stderr,
     )
     record["rows"] = []
@@ -314,7 +357,7 @@ def main() -> None:
         print(f"{case:<42}{microseconds:>12.2f}", file=sys.stderr)
     torch.set_num_threads(1)
     print(
-        f"\n{'peers: pack, long, one thread':<34}{'layout':<8}{'GB/s':>12}{'kvpack over it':>22}",
+        f"\n{'in place, on one thread':<34}{'layout':<8}{'GB/s':>12}{'kvpack over it':>22}",
         file=sys.stderr,
     )
     for layout in LAYOUTS:

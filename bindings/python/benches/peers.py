@@ -1,4 +1,4 @@
-"""The other ways to pack a layer of Qwen3-0.6B's cache in place, and the memory floor.
+"""The other ways to pack a layer of Qwen3-0.6B's cache, and the memory floor.
 
 An entrant offers several ways to do the job, because which is fastest depends on the CPU.
 """
@@ -6,11 +6,13 @@ An entrant offers several ways to do the job, because which is fastest depends o
 import ctypes
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
+LOOPS = Path(__file__).resolve().parents[3] / "target/release/libkvpack_peers.so"
 HEADS, BLOCK_SIZE, HEAD_DIM = 8, 64, 128
 # The columns in a panel of `amx`.
 PANEL = 16
@@ -22,6 +24,14 @@ Ways = dict[str, Run]
 
 class UnavailableError(Exception):
     """An entrant cannot run here."""
+
+
+def fastest(ways: Ways, race: Callable[[Ways], dict[str, float]]) -> tuple[str, Run]:
+    """Each heat drops the slower half."""
+    while len(ways) > 1:
+        heat = race(ways)
+        ways = {way: ways[way] for way in sorted(heat, key=heat.__getitem__)[: -(-len(ways) // 2)]}
+    return next(iter(ways.items()))
 
 
 def permuted(plain: torch.Tensor, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -62,18 +72,31 @@ def load(path: Path) -> ctypes.CDLL:
         raise UnavailableError(f"cannot load {path.name}") from error
 
 
-def call(
-    function: Callable[..., object], first: tuple[object, ...], layer: torch.Tensor, ids: torch.Tensor
-) -> None:
-    function(*first, c_void_p(layer.data_ptr()), c_void_p(ids.data_ptr()), c_size_t(len(ids)))
+def words(*fields: int | torch.Tensor) -> "ctypes.Array[c_size_t]":
+    """One of the library's structs, whose fields are all addresses and counts."""
+    return (c_size_t * len(fields))(*(each if isinstance(each, int) else each.data_ptr() for each in fields))
 
 
-def floor_ways(loops: Path, layers: int) -> Ways:
+@dataclass(frozen=True)
+class Work:
+    """How a native loop packs the listed blocks: how often, and whether to the second half of the layer."""
+
+    repeats: int = 1
+    is_in_place: bool = True
+
+    def run(self, function: Callable[[object], object], layer: torch.Tensor, ids: torch.Tensor) -> None:
+        source, destination = (layer, layer) if self.is_in_place else layer.chunk(2)
+        function(words(source, destination, len(source), ids, len(ids), self.repeats))
+
+
+def floor_ways(loops: Path, layers: int, block_bytes: int) -> Ways:
     tune = load(loops).tune_touch
     tune.restype = c_bool
     if not tune(c_size_t(layers)):
         raise UnavailableError("too little memory to tune it")
-    return {"touch": partial(call, load(loops).touch, ())}
+    touch = load(loops).touch
+    touch.argtypes = c_size_t, c_void_p, c_void_p, c_size_t
+    return {"touch": lambda layer, ids: touch(block_bytes, layer.data_ptr(), ids.data_ptr(), ids.numel())}
 
 
 # libxsmm 2's numbers for its unary operations and element types.
@@ -111,8 +134,10 @@ def packing(layout: str, tokens: int) -> Iterator[Call]:
             yield NORM_TO_VNNI2, BF16, (PANEL, tokens, ROW, PANEL), values + channel, to
 
 
-def passes(layout: str, tokens: int) -> Iterator[tuple[str, list[Call], list[Call]]]:
+def passes(layout: str, tokens: int, is_in_place: bool) -> Iterator[tuple[str, list[Call], list[Call]]]:
     """No transform works in place, so a tile goes into scratch in one pass, and comes back in another."""
+    if not is_in_place:
+        yield "pack", list(packing(layout, tokens)), []
     whole = [copy(tokens, HEAD_DIM, at, at) for at in range(0, 2 * HALF, tokens * HEAD_DIM)]
     yield "copy, then pack", whole, list(packing(layout, tokens))
     yield "pack, then copy", list(packing(layout, tokens)), whole
@@ -129,7 +154,7 @@ def passes(layout: str, tokens: int) -> Iterator[tuple[str, list[Call], list[Cal
         yield "pair, then transpose", there, back + whole[len(whole) // 2 :]
 
 
-def libxsmm_ways(loops: Path, library: Path, layout: str) -> Ways:
+def libxsmm_ways(loops: Path, library: Path, layout: str, work: Work) -> Ways:
     dispatch = getattr(load(library), "libxsmm_dispatch_meltw_unary", None)
     if dispatch is None or not hasattr(load(library), "libxsmm_create_meltw_unary_shape"):
         raise UnavailableError(f"{library.name} is not libxsmm 2")
@@ -142,14 +167,14 @@ def libxsmm_ways(loops: Path, library: Path, layout: str) -> Ways:
 
     ways: Ways = {}
     for tokens in (16, 32, 64):
-        for name, there, back in passes(layout, tokens):
+        for name, there, back in passes(layout, tokens, work.is_in_place):
             steps = [
                 (kernel(operation, dtype, sizes), 2 * (reads + source), 2 * (writes + to))
-                for calls, reads, writes in [(there, 0, 2 * HALF), (back, 2 * HALF, 0)]
+                for calls, reads, writes in [(there, 0, 2 * HALF if back else 0), (back, 2 * HALF, 0)]
                 for operation, dtype, sizes, source, to in calls
             ]
             table = (c_size_t * 3 * len(steps))(*steps)
             for prefetch in (False, True):
-                run = partial(call, load(loops).transform, (table, c_size_t(len(steps)), prefetch))
+                run = partial(work.run, partial(load(loops).transform, table, c_size_t(len(steps)), prefetch))
                 ways[f"{name}, {tokens} rows a call{', prefetching' * prefetch}"] = run
     return ways

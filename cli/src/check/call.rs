@@ -42,6 +42,7 @@ fn lists(recipe: &Recipe, [from, to]: [Shape; 2], seed: u8) -> Lists {
     // In place, ids are those of the larger blocks.
     let larger = if from.block_size > to.block_size { from } else { to };
     let shapes = if recipe.in_place { [larger; 2] } else { [from, to] };
+    let sizes = shapes.map(|shape| shape.block_size);
     let ids = [0, 1].map(|side| {
         let (mut ids, order) =
             (Vec::from_iter(0..shapes[side].blocks), if recipe.in_place { 0 } else { side });
@@ -49,8 +50,8 @@ fn lists(recipe: &Recipe, [from, to]: [Shape; 2], seed: u8) -> Lists {
         if side == 1 && !recipe.overwrites() {
             ids.reverse();
         }
-        ids.truncate(recipe.blocks(shapes[side].block_size));
+        ids.truncate(recipe.blocks(sizes)[side]);
         ids
     });
-    recipe.lists(ids, shapes.map(|shape| shape.block_size), seed.into())
+    recipe.lists(ids, sizes, seed.into())
 }
