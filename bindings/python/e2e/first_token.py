@@ -61,7 +61,9 @@ def gaps(source, decoder, tokens):
     is_over.set()
     listener.join()
     between = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
-    return statistics.median(between[:QUIET_TOKENS]), max(between[QUIET_TOKENS:])
+    usual = statistics.median(between[:QUIET_TOKENS])
+    time.sleep(4 * usual)  # the decoder takes a step or two to drop the request
+    return usual, max(between[QUIET_TOKENS:])
 
 
 def measure(source, decoder, seed):
@@ -69,10 +71,14 @@ def measure(source, decoder, seed):
     answers, figures = [], {}
     for length in LENGTHS:
         tokens = random_prompt(length, seed)
+        before = decoder.metric("kvpack_conversion_seconds_sum")
         answer, *halves = first_token(source, decoder, tokens)
+        converting = decoder.metric("kvpack_conversion_seconds_sum") - before
         *_, gpu_alone = first_token(source, None, tokens)
         answers.append(answer)
         figures[length] = [gpu_alone, *halves, sum(halves), *gaps(source, decoder, tokens)]
+        row = " ".join(f"{each * 1e3:.1f}" for each in figures[length])
+        print(f"  {length} tokens: {row}; kvpack converted for {converting * 1e3:.1f}", file=sys.stderr)
     return answers, figures
 
 
@@ -81,7 +87,9 @@ def the_very_first(source, decoder):
     for length in LENGTHS:
         first_token(source, None, random_prompt(length))
     first_token(decoder, None, random_prompt(LENGTHS[0]))
-    return sum(first_token(source, decoder, random_prompt(LENGTHS[-1]))[1:])
+    _, *halves = first_token(source, decoder, random_prompt(LENGTHS[-1]))
+    print(f"  the very first: {halves[0] * 1e3:.1f} {halves[1] * 1e3:.1f}", file=sys.stderr)
+    return sum(halves)
 
 
 @contextlib.contextmanager
@@ -102,10 +110,11 @@ def main(fleet):
     }
     servers = iter(fleet(*itertools.chain(*specs.values())))
     pairs, records, firsts = {name: (next(servers), next(servers)) for name in MODES}, defaultdict(list), []
+    disagreements = []
     for seed in range(1 + ROUNDS):  # the first is not counted
-        print(f"round {seed} of {ROUNDS}", file=sys.stderr)
         answers = []
         for name, pair in pairs.items():
+            print(f"round {seed} of {ROUNDS}, {name}", file=sys.stderr)
             with alone(pair, pairs):
                 firsts += [] if seed else [f"{name} {the_very_first(*pair) * 1e3:.0f}"]
                 own, figures = measure(*pair, seed)
@@ -113,10 +122,7 @@ def main(fleet):
             for length in LENGTHS if seed else ():
                 records[length, name].append(figures[length])
         if any(each != answers[0] for each in answers):
-            sys.exit(f"the decoders disagree: {answers}")
-    handed_off = 1 + 2 * len(LENGTHS) * (1 + ROUNDS)
-    for (_, decoder), way in zip(list(pairs.values())[1:], ("nixl", "shared_memory"), strict=True):
-        decoder.wait_for_metric(handed_off, "kvpack_peer_requests_total", way=way)
+            disagreements.append(answers)
 
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else "A stand-in for a GPU"
@@ -127,6 +133,12 @@ def main(fleet):
         columns = (milliseconds(each, digits=0) for each in zip(*records[length, name], strict=True))
         print("|", " | ".join([str(length), name, *columns]), "|")
     print(f"The very first hand-off, of {LENGTHS[-1]} tokens and with the handshake: {'; '.join(firsts)}.")
+
+    if disagreements:
+        sys.exit(f"the decoders disagree: {disagreements}")
+    handed_off = 1 + 2 * len(LENGTHS) * (1 + ROUNDS)
+    for (_, decoder), way in zip(list(pairs.values())[1:], ("nixl", "shared_memory"), strict=True):
+        decoder.wait_for_metric(handed_off, "kvpack_peer_requests_total", way=way)
 
 
 if __name__ == "__main__":
