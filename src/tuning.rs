@@ -47,11 +47,11 @@ pub const CLAIMS_IN_A_SHARE: usize = 4;
 pub const CHUNK_TOKENS: usize = 64;
 /// A packed tile of up to this many tokens, the most that engines page by, is one chunk, and streams as one stretch.
 pub const WHOLE_TILE_TOKENS: usize = 256;
-/// Neighbouring heads share a task while they read no more than this. That spreads the cost of starting one (a tenth
-/// of the time at head size 64), and what is prefetched still fits any second-level cache.
-pub const TASK_BYTES: usize = 32 << 10;
-/// More heads than this, with keys and values apart, are more runs than [`FETCH_RUNS`].
-pub const TASK_HEADS: usize = FETCH_RUNS / 2;
+/// Neighbouring heads are prefetched as one batch while they read no more than this. That spreads the cost of starting
+/// one (a tenth of the time at head size 64), and still fits any second-level cache.
+pub const BATCH_BYTES: usize = 32 << 10;
+/// More heads than this, with keys and values apart, are more runs than [`PREFETCH_RUNS`].
+pub const BATCH_HEADS: usize = PREFETCH_RUNS / 2;
 
 // Moving a tile.
 
@@ -66,26 +66,37 @@ pub const KEPT_SCHEDULES: usize = 16;
 /// A transpose reads many rows, and comes back to each line several times. Rows further apart than this share
 /// too few sets of the first-level cache for their lines to still be there, so they are gathered first.
 pub const MAX_TRANSPOSED_STRIDE: usize = 1024;
+/// Streaming stores are a sixth faster if they fill two neighbouring lines in turn. A transpose then reads twice the
+/// rows at once, which stay in the first-level cache only if they lie no further apart than this.
+pub const MAX_PAIRED_STRIDE: usize = MAX_TRANSPOSED_STRIDE / 2;
+/// The most rows, or runs of rows, in a block that is regrouped by swapping them. It bounds the time to build a plan.
+pub const MOST_SWAPPED: usize = 1 << 14;
 /// A cast has too long a chain of steps for the CPU to load the next rows early by itself.
 pub const CAST_ROWS_AHEAD: usize = 2;
 
 // Keeping memory busy.
 
-/// Fewer tokens than this touch too little of a tile to be worth fetching it.
-pub const FETCH_FROM_TOKENS: usize = 8;
-/// A task with more runs than this leaves the rest to the hardware prefetcher.
-pub const FETCH_RUNS: usize = 16;
-/// A run is fetched as this many strands side by side. The hardware follows each as a stream of its own, and so has
+/// Fewer tokens than this fill no patch, and touch too little of a tile to be worth prefetching all of it.
+pub const FEW_TOKENS: usize = 8;
+/// A load that takes this many more cycles of the time-stamp counter than a repeat of it comes from far enough to be
+/// worth prefetching. That is more than any second-level cache takes, and less than the third of a Xeon.
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+pub const FAR_CYCLES: u64 = 48;
+/// While memory is found near, it is probed once in so many batches. An odd count does not always meet the same head.
+pub const PROBE_INTERVAL: usize = 9;
+/// A batch with more runs than this leaves the rest to the hardware prefetcher.
+pub const PREFETCH_RUNS: usize = 16;
+/// A run is prefetched as this many sections side by side. The hardware follows each as a stream of its own, and so has
 /// more lines in flight than prefetch instructions alone can: in place on Ice Lake, five are two fifths faster than one
-/// and 8% faster than three. An odd count keeps the strands out of each other's cache sets.
-pub const FETCH_STRANDS: usize = 5;
+/// and 8% faster than three. An odd count keeps the sections out of each other's cache sets.
+pub const PREFETCH_SECTIONS: usize = 5;
 /// How often an AMD CPU is asked for each line. They seem to drop prefetches while memory is busy: three times is a
-/// tenth faster than once on Zen 3, and a third or more on Zen 4. It costs hot data a tenth, and gains Intel's nothing.
-#[cfg(target_arch = "x86_64")]
-pub const AMD_FETCH_TRIES: usize = 3;
-/// Asking again stops at this many turns a beat. A route that quantises, or moves elements singly, waits for the core
-/// and not for memory. A task that fetches its destination belongs to a small job, which may well be in the caches.
-pub const fn most_fetch_turns(waits_for_the_core: bool, fetches_destination: bool) -> usize {
+/// tenth faster than once on Zen 3, and a third or more on Zen 4. It gains Intel's nothing.
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+pub const AMD_PREFETCH_TRIES: usize = 3;
+/// Asking again stops at this many rounds a tick. A route that quantises, or moves elements singly, waits for the core
+/// and not for memory. A task that prefetches its destination has twice the lines to ask for.
+pub const fn most_prefetch_rounds(waits_for_the_core: bool, fetches_destination: bool) -> usize {
     match (waits_for_the_core, fetches_destination) {
         (true, _) => 1,
         (false, true) => 2,
@@ -94,14 +105,14 @@ pub const fn most_fetch_turns(waits_for_the_core: bool, fetches_destination: boo
 }
 /// The bytes that are streamed out at a time: few enough to leave write-combining buffers free.
 pub const DRAIN_BYTES: usize = 256;
-/// The beats from one turn of draining to the next. More often costs instructions, and less often sends the stores
+/// The ticks from one round of draining to the next. More often costs instructions, and less often sends the stores
 /// in bursts that stall.
-pub const DRAIN_BEATS: usize = 4;
-/// The work in a beat: bytes that are copied, bytes that are shuffled, and elements that are cast or moved singly.
+pub const DRAIN_TICKS: usize = 4;
+/// The work in a tick: bytes that are copied, bytes that are shuffled, and elements that are cast or moved singly.
 /// The more alike these are in time, the more evenly memory is asked for.
-pub const BEAT_COPIED: usize = 512;
-pub const BEAT_SHUFFLED: usize = 256;
-pub const BEAT_ELEMENTS: usize = 128;
+pub const TICK_COPIED: usize = 512;
+pub const TICK_SHUFFLED: usize = 256;
+pub const TICK_ELEMENTS: usize = 128;
 
 // Choosing a backend.
 

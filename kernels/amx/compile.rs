@@ -5,10 +5,11 @@ pub fn build() {
     println!("cargo::rustc-check-cfg=cfg(kvpack_amx, kvpack_emulated)");
     println!("cargo::rerun-if-env-changed=KVPACK_EMULATED");
     let is = |name, value| std::env::var(name).is_ok_and(|actual| actual == value);
-    // Tile permission is asked for in Linux's way.
-    if !(is("CARGO_CFG_TARGET_ARCH", "x86_64")
-        && is("CARGO_CFG_TARGET_OS", "linux")
-        && is("CARGO_CFG_TARGET_POINTER_WIDTH", "64"))
+    // Miri calls no C, and tile permission is asked for in Linux's way.
+    if std::env::var_os("CARGO_CFG_MIRI").is_some()
+        || !(is("CARGO_CFG_TARGET_ARCH", "x86_64")
+            && is("CARGO_CFG_TARGET_OS", "linux")
+            && is("CARGO_CFG_TARGET_POINTER_WIDTH", "64"))
     {
         return;
     }

@@ -56,7 +56,7 @@ impl Spec {
         }
     }
 
-    /// The store for a variant that streams. Only packing has one: plain rows stream from a finished image.
+    /// The store for a variant that streams. Only packing has one: plain rows stream from a stage.
     fn stream(self, isa: &Isa) -> Option<Store> {
         isa.stream.filter(|_| self.direction == Direction::Pack)
     }

@@ -1,9 +1,9 @@
-//! Hints to the CPU and to the compiler.
+//! Hints to the CPU and to the compiler. None changes a result, so Miri, which runs no assembly, goes without them.
 
 /// Asks for a line to be brought into the second-level cache, which leaves the first to the current tile.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
@@ -15,7 +15,7 @@ pub fn prefetch(address: *const u8) {
 /// Asks for a line to be brought into the first-level cache.
 #[inline(always)]
 pub fn prefetch_near(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
@@ -23,9 +23,39 @@ pub fn prefetch_near(address: *const u8) {
     let _ = address;
 }
 
+/// Whether loading either byte is slow enough that its neighbours are worth prefetching.
+///
+/// # Safety
+///
+/// Both must be mapped for reading. Their values are never used, so they may be uninitialised or being written.
+pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    {
+        use std::arch::x86_64::{_mm_lfence, _rdtsc};
+
+        // The first reading is dropped, since it is slowed by whatever ran before.
+        // SAFETY: every x86-64 CPU has these instructions, and the caller vouches for the loads.
+        let [_, start, loaded, reloaded] = std::array::from_fn(|step| unsafe {
+            for address in addresses.into_iter().filter(|_| step > 1) {
+                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) address, options(readonly, nostack));
+            }
+            _mm_lfence();
+            let now = _rdtsc();
+            _mm_lfence();
+            now
+        });
+        loaded.wrapping_sub(start).saturating_sub(reloaded.wrapping_sub(loaded)) >= crate::tuning::FAR_CYCLES
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    {
+        let _ = addresses;
+        false
+    }
+}
+
 /// How often this CPU is asked for each line.
 pub fn prefetch_tries() -> usize {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
         use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -35,7 +65,7 @@ pub fn prefetch_tries() -> usize {
             VENDOR.store(std::arch::x86_64::__cpuid(0).ebx, Relaxed);
         }
         if VENDOR.load(Relaxed).to_le_bytes() == *b"Auth" {
-            return crate::tuning::AMD_FETCH_TRIES;
+            return crate::tuning::AMD_PREFETCH_TRIES;
         }
     }
     1
@@ -46,7 +76,7 @@ pub fn prefetch_tries() -> usize {
 #[inline(always)]
 #[allow(unused_mut)]
 pub fn opaque(mut value: usize) -> usize {
-    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
     // SAFETY: the assembly is empty.
     unsafe {
         std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));

@@ -15,10 +15,12 @@ mod traffic;
 pub mod x86_64;
 
 pub use generic::element::Quantizer;
+pub use generic::scatter::Scatter;
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
+pub use hint::is_far;
 pub use setup::{Setup, SetupGuard};
-use traffic::Pulse;
+use traffic::Pacer;
 pub use traffic::Traffic;
 
 use crate::format::DType;
@@ -34,6 +36,9 @@ pub type RowsKernelWith<Operand> = unsafe fn(&Rows, &Operand, &mut Traffic);
 /// The caller ensures that it can run, and that the area is valid and consists of whole patches, each of which
 /// starts on a panel and a group or stays within one.
 pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
+/// Swaps each pair of runs in turn, which are counted in the grid's strides and are as long as one. The caller ensures
+/// that it can run, that the stride is whole lines, and that the runs of a pair differ and can be read and written.
+pub type SwapKernel = unsafe fn(Grid, &[[u16; 2]], &mut Traffic);
 /// Streams out up to so many of the traffic's bursts. The caller ensures that the CPU has its features.
 pub type Sender = unsafe fn(&mut Traffic, usize);
 
@@ -45,6 +50,7 @@ pub struct Kernels {
     /// Moves any valid area, for what no patch covers.
     pub edge: unsafe fn(Arrangement, &Area, &mut Traffic),
     pub copy: RowsKernel,
+    pub swap: SwapKernel,
     /// From f16, bf16 or f32.
     pub cast: fn(from: DType, to: DType) -> RowsKernelWith<Quantizer>,
     /// From any byte, to elements of 1, 2 and 4 bytes.

@@ -13,6 +13,7 @@ pub const KERNELS: Kernels = Kernels {
     shuffles: &[],
     edge: generic::edges::shuffle,
     copy,
+    swap: generic::rows::swap::<Bytes>,
     cast: cast_table!(cast),
     look_up: [look_up_singly::<1>, look_up_singly::<2>, look_up_singly::<4>],
     streaming: None,

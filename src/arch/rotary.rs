@@ -4,9 +4,9 @@ use std::mem::MaybeUninit;
 
 use multiversion::multiversion;
 
-use super::{Pulse, Rows, RowsKernelWith, Traffic};
+use super::{Pacer, Rows, RowsKernelWith, Traffic};
 use crate::format::Rotary;
-use crate::tuning::BEAT_SHUFFLED;
+use crate::tuning::TICK_SHUFFLED;
 
 /// For elements of `size` bytes. Its operand is how many of them rotate.
 pub fn kernel(rotary: Rotary, size: usize) -> RowsKernelWith<usize> {
@@ -53,7 +53,7 @@ unsafe fn reorder<T: Copy, const PAIRS: usize, const INTERLEAVES: bool>(
                 move_pairs::<T, 1, INTERLEAVES>(from.cast(), to.cast(), first, pairs);
             }
         }
-        traffic.beat(bytes.div_ceil(BEAT_SHUFFLED));
+        traffic.tick(bytes.div_ceil(TICK_SHUFFLED));
     }
 }
 

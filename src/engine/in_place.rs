@@ -1,11 +1,17 @@
-//! Tiles that are written over their own source, or over that of others.
+//! Tiles that are written over their own source, or saved so that others can be.
+//!
+//! ```text
+//! if the tile has a schedule: follow it, and zero the tail while it is plain rows
+//! else for each half: gather it into a stage, and emit it once nothing unread lies in its place
+//! ```
 
 use super::reference;
-use super::steps::zero_tail;
-use super::task::{Block, Store, Tile};
-use super::ways::Moment;
+use super::side::Side;
+use super::task::{Store, Tile};
+use super::ways::WriteBack;
 use super::worker::Worker;
 use crate::arch::Grid;
+use crate::format::Format;
 use crate::format::Half::{self, Keys, Values};
 
 impl Worker<'_> {
@@ -19,16 +25,12 @@ impl Worker<'_> {
         unsafe {
             match &tile.cut.schedule {
                 Some(schedule) if route.to.is_packed() => {
-                    for half in Half::BOTH.into_iter().filter(|_| tile.live < tile.tokens.len()) {
-                        zero_tail(tile, half, route.source[half].grid(tile.source_start(half, tile.block)));
-                    }
+                    zero_plain_tail(tile, &route.from, &route.source);
                     self.follow(schedule, tile, tile.block, Store::Cached);
                 }
                 Some(schedule) => {
                     self.follow(schedule, tile, tile.block, Store::Cached);
-                    Half::BOTH
-                        .into_iter()
-                        .for_each(|half| zero_tail(tile, half, tile.destination_rows(half)));
+                    zero_plain_tail(tile, &route.to, &route.destination);
                 }
                 None if route.is_identity && tile.live == tile.tokens.len() => {}
                 None => self.stage_and_emit(tile),
@@ -40,18 +42,17 @@ impl Worker<'_> {
     ///
     /// As for [`rewrite`](Self::rewrite).
     unsafe fn stage_and_emit(&mut self, tile: &Tile) {
-        let moments = tile.route.moments;
+        let write_backs = tile.route.write_backs;
         let mut staged = [None; 2];
         for &half in tile.route.halves() {
-            // SAFETY: the tile and its stages are valid, and the moments overwrite nothing before it is read.
+            // SAFETY: the tile and its stages are valid, and no half is written back over what is unread.
             unsafe {
-                if moments[half] == Moment::RowByRow {
+                if write_backs[half] == WriteBack::RowByRow {
                     self.gather(tile, half, tile.destination_rows(half));
                     continue;
                 }
-                let stage = self.claim(tile, half.into(), tile.route.destination[half].row_bytes());
-                self.gather(tile, half, stage);
-                if moments[half] == Moment::AfterItself {
+                let stage = self.gather_to(tile, half, half.into());
+                if write_backs[half] == WriteBack::AfterItself {
                     self.emit(tile, half, stage, tile.destination_start(half));
                 } else {
                     staged[half as usize] = Some(stage);
@@ -64,25 +65,6 @@ impl Worker<'_> {
                 // SAFETY: the whole source has been read.
                 unsafe { self.emit(tile, half, stage, tile.destination_start(half)) };
             }
-        }
-    }
-
-    /// Stages all the block's tiles, and only then writes them. Elements keep their size, so no stage is claimed.
-    ///
-    /// # Safety
-    ///
-    /// The block must be valid and prepared, and have the same bytes in both formats. `scratch` must be free, and as
-    /// long as the block.
-    pub(super) unsafe fn regroup(&mut self, block: &Block, scratch: *mut u8) {
-        let (route, tokens) = (block.route, block.route.to.shape().block_size);
-        let stages =
-            (0..block.tiles().len()).map(|index| scratch.wrapping_add(index * tokens * route.token_bytes()));
-        let staged = || block.tiles().zip(stages.clone());
-        // SAFETY: each tile has a stage of its own, and nothing is written until all are staged.
-        unsafe {
-            staged().for_each(|(tile, stage)| self.save(&tile, stage));
-            // What was staged last is the likeliest to be in the nearer caches.
-            staged().rev().for_each(|(tile, stage)| self.restore(&tile, stage));
         }
     }
 
@@ -114,6 +96,22 @@ impl Worker<'_> {
                 self.emit(tile, half, saved(tile, half, stage), tile.destination_start(half));
             }
         }
+    }
+}
+
+/// Zeroes the rows after the live ones, where `format` and its `sides` have them.
+///
+/// # Safety
+///
+/// The tile must be valid, and have a schedule in place, so that it has no gaps. The format must be its plain one.
+unsafe fn zero_plain_tail(tile: &Tile, format: &Format, sides: &[Side; 2]) {
+    let tail = tile.tokens.len() - tile.live;
+    // Fused rows hold both halves.
+    for &half in Half::BOTH.iter().take(if tail == 0 { 0 } else { 2 - usize::from(format.is_fused()) }) {
+        let rows =
+            sides[half].grid(super::task::start(format, tile.destination, half, tile.block, tile.head));
+        // SAFETY: these are the last rows of the tile.
+        unsafe { rows.at(tile.live, 0).write_bytes(0, tail * rows.stride) };
     }
 }
 

@@ -1,13 +1,26 @@
 //! Taking tiles through the kernels.
 //!
 //! A [`Route`] is all that can be decided once for a plan. A [`Task`] names some tiles to take along a route. A
-//! [`Mover`] queues one thread's tasks, and hands each to its worker, which owns that thread's traffic and scratch.
+//! [`Mover`] runs one thread's tasks, with a worker that owns that thread's traffic and scratch:
 //!
-//! There is one fast way to move a tile, its `schedule`, and one general way, in `steps`.
+//! ```text
+//! for each task, a batch of its heads at a time:
+//!     unless memory is found to be in cache: start prefetching the next batch
+//!     for each tile of this batch:
+//!         if it is whole, and only changes its order:
+//!             make the kernel calls that its schedule lists
+//!         else for its keys, and for its values:
+//!             gather them into plain rows: unshuffle, cast, reorder, pad with zeros
+//!             emit those rows in the destination's pattern
+//! ```
+//!
+//! Two kinds of task go their own way: a block whose tiles lie over each other is put in order first (`regroup`), and
+//! single tokens are stored element by element (`scatter`).
 
 // What a plan decides.
 mod change;
 mod numbers;
+mod regrouping;
 mod route;
 mod schedule;
 mod side;
@@ -25,10 +38,13 @@ mod in_place;
 mod mover;
 mod out_of_place;
 mod reference;
+mod regroup;
+mod scatter;
 mod steps;
 
 pub use change::Change;
 pub use mover::Mover;
+pub use regrouping::Regrouping;
 pub use route::{Cut, Route};
 pub use scratch::Scratch;
-pub use task::{Block, Store, Task, Tile};
+pub use task::{Block, Slots, Store, Task, Tile};

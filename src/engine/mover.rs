@@ -1,20 +1,25 @@
-//! Running one thread's tasks, each while the next is being fetched.
+//! Running one thread's tasks, each while what comes next is being prefetched.
+
+use std::ops::Range;
 
 use super::scratch::Scratch;
 use super::task::{Store, Task, Tile};
 use super::worker::Worker;
 use super::{prefetch, reference};
-use crate::tuning::most_fetch_turns;
+use crate::arch;
+use crate::tuning::{FEW_TOKENS, PROBE_INTERVAL, most_prefetch_rounds};
 
 pub struct Mover<'a> {
     /// Held back until the task after it is known.
     pending: Option<Task<'a>>,
+    /// The batches until memory is next probed, or `None` once it has been found far.
+    until_probe: Option<usize>,
     worker: Worker<'a>,
 }
 
 impl<'a> Mover<'a> {
     pub fn new(scratch: &'a mut Scratch) -> Self {
-        Self { pending: None, worker: Worker::new(scratch) }
+        Self { pending: None, until_probe: Some(0), worker: Worker::new(scratch) }
     }
 
     /// Queues a task. Tasks take effect in order, and all have by the end of [`finish`](Self::finish).
@@ -26,57 +31,97 @@ impl<'a> Mover<'a> {
     /// touch until a task has settled. A tile that is restored must have been saved to the same rows, with no task since
     /// but others that save to other rows, or restore.
     pub unsafe fn push(&mut self, task: Task<'a>) {
-        if let Some(running) = &self.pending {
-            self.worker.traffic.fetch.stop();
-            prefetch::wanted(&task, |runs| self.worker.traffic.fetch.want(runs));
-            let is_cached = matches!(task, Task::OutOfPlace { store: Store::Cached, .. });
-            self.worker
-                .traffic
-                .start_fetching(most_fetch_turns(running.route().waits_for_the_core, is_cached));
+        if self.pending.is_none() {
+            // SAFETY: the caller vouches for the task.
+            unsafe { self.prefetch(&task, &task, 0..task.batches().1) };
+            // Nothing runs before the first batch.
+            self.worker.traffic.finish_prefetching();
         }
-        self.run_pending();
+        self.run_pending(Some(&task));
         self.pending = Some(task);
     }
 
     pub fn finish(mut self) {
-        self.worker.traffic.fetch.stop();
-        self.run_pending();
+        self.run_pending(None);
         self.worker.settle();
     }
 
-    fn run_pending(&mut self) {
+    fn run_pending(&mut self, next: Option<&Task>) {
+        let Some(task) = &self.pending.take() else { return };
+        let (heads, size) = task.batches();
+        let batch = |first: usize| first..heads.min(first + size);
+        for first in (0..heads).step_by(size) {
+            self.worker.traffic.prefetcher.stop();
+            // SAFETY: the caller of `push` vouched for both tasks.
+            unsafe {
+                if first + size < heads {
+                    self.prefetch(task, task, batch(first + size));
+                } else if let Some(next) = next {
+                    self.prefetch(task, next, 0..next.batches().1);
+                }
+                self.run(task, batch(first));
+            }
+        }
+        if let Task::OutOfPlace { store: Store::Settled, .. } = task {
+            self.worker.settle();
+        }
+    }
+
+    /// Has the `running` task prefetch some heads of the `next`, unless they seem to be in a near cache already.
+    ///
+    /// Once some are found far, all the rest count so: prefetching brings in neighbours, which would mislead a probe.
+    ///
+    /// # Safety
+    ///
+    /// Those heads' tiles must be valid.
+    unsafe fn prefetch(&mut self, running: &Task, next: &Task, heads: Range<usize>) {
+        self.until_probe = match self.until_probe {
+            Some(0) => match prefetch::samples(next, heads.clone()) {
+                // SAFETY: the samples lie in those tiles.
+                Some(samples) => (!unsafe { arch::is_far(samples) }).then_some(PROBE_INTERVAL - 1),
+                None => Some(0),
+            },
+            later => later.map(|batches| batches - 1),
+        };
+        if self.until_probe.is_none() {
+            let traffic = &mut self.worker.traffic;
+            prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
+            let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });
+            traffic.start_prefetching(most_prefetch_rounds(running.route().waits_for_the_core, is_cached));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The task must have been pushed, and `heads` must be its next batch.
+    unsafe fn run(&mut self, task: &Task, heads: Range<usize>) {
         // A schedule may copy a whole tile as any number of rows.
         let rows =
             |tile: &Tile| if tile.tokens.len() == tile.cut.tokens { usize::MAX } else { tile.tokens.len() };
-        // SAFETY: the caller of `push` vouched for the task, and the mover is prepared for all of its tiles.
+        // SAFETY: the caller of `push` vouched for the task, and the worker is prepared for all of its tiles.
         unsafe {
-            match &self.pending.take() {
-                Some(Task::InPlace { first, heads } | Task::OutOfPlace { first, heads, .. })
-                    if first.route.is_reference =>
-                {
+            match task {
+                Task::InPlace { first, .. } | Task::OutOfPlace { first, .. } if first.route.is_reference => {
                     let stage = self.worker.prepare(first.route, 0, first.cut.scratch_bytes());
-                    for tile in first.heads(*heads) {
+                    for tile in first.heads(heads) {
                         reference::read(&tile, stage);
                         reference::write(&tile, stage);
                     }
                 }
-                Some(Task::InPlace { first, heads }) => {
+                Task::InPlace { first, .. } => {
                     self.worker.prepare(first.route, rows(first), first.cut.scratch_bytes());
-                    first.heads(*heads).for_each(|tile| self.worker.rewrite(&tile));
+                    first.heads(heads).for_each(|tile| self.worker.rewrite(&tile));
                 }
-                Some(Task::OutOfPlace { first, heads, store }) => {
+                Task::OutOfPlace { first, store, .. } => {
                     self.worker.prepare(first.route, rows(first), first.cut.scratch_bytes());
-                    first.heads(*heads).for_each(|tile| self.worker.copy(&tile, *store));
-                    if *store == Store::Settled {
-                        self.worker.settle();
-                    }
+                    first.heads(heads).for_each(|tile| self.worker.copy(&tile, *store));
                 }
-                Some(Task::Regroup(block)) => {
-                    let scratch = self.worker.prepare(block.route, usize::MAX, block.route.block_bytes());
-                    self.worker.settle();
-                    self.worker.regroup(block, scratch);
+                Task::Scatter(slots) => {
+                    self.worker.prepare(slots.first.route, FEW_TOKENS, slots.first.cut.scratch_bytes());
+                    self.worker.scatter(slots);
                 }
-                Some(task @ (Task::Save { tile, row } | Task::Restore { tile, row })) => {
+                Task::Regroup(block) => self.worker.regroup(block),
+                Task::Save { tile, row } | Task::Restore { tile, row } => {
                     let [start, end] =
                         [*row, row + tile.tokens.len()].map(|row| row * tile.route.token_bytes());
                     let stage = self.worker.prepare(tile.route, rows(tile), end).wrapping_add(start);
@@ -86,7 +131,6 @@ impl<'a> Mover<'a> {
                         _ => self.worker.restore(tile, stage),
                     }
                 }
-                None => {}
             }
         }
     }

@@ -1,4 +1,12 @@
 //! Tiles that are written from other memory.
+//!
+//! ```text
+//! if the tile is whole and has a schedule: follow it
+//! else for each half:
+//!     if the job is small: gather it, unless the source's rows will do, and emit it
+//!     else if a kernel can stream it: the same, with that kernel
+//!     else: emit it into a stage, which is drained while the next half is moved
+//! ```
 
 use super::route::Stage;
 use super::task::{Store, Tile};
@@ -37,12 +45,12 @@ impl Worker<'_> {
     /// As for [`copy`](Self::copy).
     unsafe fn stream(&mut self, tile: &Tile, half: Half) -> bool {
         let (route, count) = (tile.route, tile.tokens.len());
-        let (side, outlet) = (&route.destination[half], &route.outlets[half]);
+        let (side, output) = (&route.destination[half], &route.outputs[half]);
         let packed = side.grid(tile.destination_start(half));
-        // SAFETY: a streamer gets only aligned memory, and a shuffle whole patches, which `emitted` keeps whole. An
-        // image has a stage to itself until it has drained.
+        // SAFETY: a streamer gets only aligned memory, and a shuffle whole patches, which `emitted` keeps whole. No
+        // stage is claimed again until it has drained.
         unsafe {
-            match outlet.streamer.filter(|_| packed.is_aligned()) {
+            match output.streamer.filter(|_| packed.is_aligned()) {
                 Some(Streamer::Copy(kernel)) if tile.live == count => {
                     for segment in tile.segments() {
                         let (from, to) =
@@ -65,19 +73,19 @@ impl Worker<'_> {
                     }
                 }
                 _ => {
-                    // The image of a packed half is the whole of it.
-                    let has_image = side.is_rows() || count == route.to.shape().block_size;
+                    // A stage holds a packed half only whole.
+                    let fits_a_stage = side.is_rows() || count == route.to.shape().block_size;
                     let runs = side.runs(packed.start, tile.tokens.clone(), 0..side.channels).joined();
-                    let drains = has_image && self.traffic.drain.takes(&runs);
+                    let drains = fits_a_stage && self.traffic.drain.takes(&runs);
                     let Some(streaming) = route.kernels.streaming.filter(|_| drains) else { return false };
-                    let image = self.claim(tile, half.into(), side.row_bytes());
+                    let stage = self.claim(tile, half.into(), side.row_bytes());
                     if side.is_rows() {
-                        self.gather(tile, half, image)
+                        self.gather(tile, half, stage)
                     } else {
-                        self.write(tile, half, image.start)
+                        self.write(tile, half, stage.start)
                     }
                     self.traffic.send(usize::MAX);
-                    self.traffic.start_draining(streaming.sender, image.start, runs);
+                    self.traffic.start_draining(streaming.sender, stage.start, runs);
                 }
             }
         }
@@ -85,7 +93,7 @@ impl Worker<'_> {
         true
     }
 
-    /// Writes the tokens of one half, through the caches, into the tile or image at `start`.
+    /// Writes the tokens of one half, through the caches, into the tile or stage at `start`.
     ///
     /// # Safety
     ///
@@ -110,18 +118,16 @@ impl Worker<'_> {
     ///
     /// The tile must be valid and prepared.
     unsafe fn rows_to_emit(&mut self, tile: &Tile, half: Half) -> Grid {
-        let may_read = tile.route.outlets[half].reads_source || tile.tokens.len() == 1;
-        tile.ready_rows(half).filter(|_| may_read).unwrap_or_else(|| {
-            let stage = self.claim(tile, Stage::Gathered, tile.route.destination[half].row_bytes());
-            // SAFETY: the stage has a row for each token.
-            unsafe { self.gather(tile, half, stage) };
-            stage
-        })
+        let may_read = tile.route.outputs[half].reads_source || tile.tokens.len() == 1;
+        // SAFETY: the caller vouches for the tile.
+        tile.ready_rows(half)
+            .filter(|_| may_read)
+            .unwrap_or_else(|| unsafe { self.gather_to(tile, half, Stage::Gathered) })
     }
 }
 
 /// The chunks in which a half is emitted.
 fn emitted<'a>(tile: &Tile<'a>, half: Half) -> impl Iterator<Item = Tile<'a>> {
     let starts_on_a_patch = tile.tokens.start & (tile.route.destination[half].patch_tokens() - 1) == 0;
-    tile.chunks(if starts_on_a_patch { tile.route.outlets[half].tokens } else { usize::MAX })
+    tile.chunks(if starts_on_a_patch { tile.route.outputs[half].tokens } else { usize::MAX })
 }

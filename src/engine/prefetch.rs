@@ -1,4 +1,4 @@
-//! What to prefetch for a task.
+//! What to prefetch for a task. All of it lies in the task's tiles.
 
 use std::ops::Range;
 
@@ -6,32 +6,33 @@ use super::side::Side;
 use super::task::{Store, Task};
 use crate::arch::Runs;
 use crate::format::{Format, Half};
-use crate::tuning::{FETCH_FROM_TOKENS, FETCH_RUNS};
+use crate::tuning::{FEW_TOKENS, PREFETCH_RUNS};
 
-/// Names what `task` will read, and what it will write through the caches without reading it.
-pub fn wanted(task: &Task, mut want: impl FnMut(Runs)) {
-    let (tile, heads, reads, writes_cached) = match task {
-        Task::InPlace { first, heads } => (first, *heads, true, false),
-        Task::OutOfPlace { first, heads, store } => (first, *heads, true, *store == Store::Cached),
-        Task::Save { tile, .. } => (tile, 1, true, false),
-        Task::Restore { tile, .. } => (tile, 1, false, true),
-        Task::Regroup(block) => {
-            let size = block.route.to.dtype().size();
-            for span in &block.spans[..1 + usize::from(block.spans[0] != block.spans[1])] {
-                let offset = (span.start + block.block * span.stride) * size;
-                want(Runs::single(
-                    block.cache[span.buffer].cast::<u8>().wrapping_add(offset),
-                    span.len * size,
-                ));
-            }
-            return;
-        }
+/// A byte from the middle of the first run that is wanted and one from the last, so of the source and any destination.
+pub fn samples(task: &Task, heads: Range<usize>) -> Option<[*const u8; 2]> {
+    let mut samples = None;
+    wanted(task, heads, |runs| {
+        let middle = runs.start.wrapping_add(runs.len / 2).cast_const();
+        samples.get_or_insert([middle; 2])[1] = middle;
+    });
+    samples
+}
+
+/// Names what some heads of `task` will read, and what they will write through the caches without reading it.
+pub fn wanted(task: &Task, heads: Range<usize>, mut want: impl FnMut(Runs)) {
+    let (first, reads, writes_cached) = match task {
+        Task::InPlace { first, .. } | Task::Save { tile: first, .. } => (first, true, false),
+        Task::OutOfPlace { first, store, .. } => (first, true, *store == Store::Cached),
+        Task::Restore { tile, .. } => (tile, false, true),
+        Task::Regroup(block) => return block.runs().for_each(want),
+        // It prefetches the few lines that it writes by itself.
+        Task::Scatter(_) => return,
     };
-    let route = tile.route;
-    if tile.live < FETCH_FROM_TOKENS {
+    let (route, tile, heads) = (first.route, first.head(heads.start), heads.len());
+    if tile.live < FEW_TOKENS {
         return;
     }
-    for segment in tile.segments().take(if reads { FETCH_RUNS } else { 0 }) {
+    for segment in tile.segments().take(if reads { PREFETCH_RUNS } else { 0 }) {
         let start = |half| tile.source_start(half, segment.block);
         tiles(&route.from, &route.source, start, segment.tokens, heads, &mut want);
     }
@@ -68,7 +69,7 @@ fn tiles(
             (0..heads).for_each(|head| want(Runs { start: runs.start.wrapping_add(head * spacing), ..runs }));
         }
     };
-    // Half of a packed tile is spread all over it, and is best fetched as all of it.
+    // Half of a packed tile is spread all over it, and is best prefetched as all of it.
     let is_whole = format.is_packed() && 2 * tokens.len() >= shape.block_size;
     let (tokens, row) = (if is_whole { 0..shape.block_size } else { tokens }, shape.row() * size);
     match format.is_fused() {
@@ -118,7 +119,7 @@ mod tests {
                     tokens: tokens.clone(),
                 };
                 let (mut found, mut read) = (Vec::new(), Vec::new());
-                wanted(&Task::OutOfPlace { first, heads: 2, store: Store::Streaming }, |runs| {
+                wanted(&Task::OutOfPlace { first, heads: 2, store: Store::Streaming }, 0..2, |runs| {
                     let starts = (0..runs.count).map(|run| runs.start.addr() + run * runs.stride);
                     found.extend(starts.flat_map(|start| start..start + runs.len));
                 });

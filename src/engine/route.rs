@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::change::{Caster, Change};
 use super::schedule::{Geometry, Schedule};
 use super::side::Side;
-use super::ways::{Moment, Outlet};
+use super::ways::{Output, WriteBack};
 use crate::Result;
 use crate::arch::{Kernels, LINE};
 use crate::format::{Format, Half};
 use crate::pattern::Direction;
-use crate::tuning::{CHUNK_TOKENS, TASK_BYTES, TASK_HEADS, WHOLE_TILE_TOKENS};
+use crate::tuning::{CHUNK_TOKENS, FEW_TOKENS, WHOLE_TILE_TOKENS};
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -31,8 +31,8 @@ pub struct Route {
     /// Whether in place only a tail changes.
     pub(super) is_identity: bool,
     pub(super) waits_for_the_core: bool,
-    pub(super) moments: [Moment; 2],
-    pub(super) outlets: [Outlet; 2],
+    pub(super) write_backs: [WriteBack; 2],
+    pub(super) outputs: [Output; 2],
 }
 
 /// How a destination block is cut into chunks of tokens, and the scratch that one chunk of one head needs.
@@ -48,7 +48,7 @@ pub struct Cut {
 /// A stretch of the scratch, which holds a chunk's tokens as gapless rows.
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
-    /// In place, the keys that wait to be written. Out of place, their finished image before it is drained.
+    /// In place, the keys that wait to be written. Out of place, the finished keys while they are drained.
     Keys,
     Values,
     /// Out of place, either half before it is emitted.
@@ -79,9 +79,9 @@ impl Route {
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
         let only_copies =
             Half::BOTH.map(|half| source[half].is_rows() && !change.casts() && change.rotary(half).is_none());
-        let outlets = Half::BOTH
-            .map(|half| Outlet::choose(kernels, &from, &source[half], &destination[half], only_copies[half]));
-        let goes_straight = out_of_place == block_size && outlets.iter().all(|outlet| outlet.reads_source);
+        let outputs = Half::BOTH
+            .map(|half| Output::choose(kernels, &from, &source[half], &destination[half], only_copies[half]));
+        let goes_straight = out_of_place == block_size && outputs.iter().all(|output| output.reads_source);
         let schedule = |in_place| {
             let geometry = Geometry::new(&from, &to, source, destination, in_place);
             geometry.filter(|_| !is_reference && change.only_moves()).map(Schedule::of)
@@ -97,10 +97,10 @@ impl Route {
             is_identity: from == to && change.only_moves(),
             waits_for_the_core: (to.dtype().size() == 1 && change.casts())
                 || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
-            moments: Half::BOTH.map(|half| {
-                Moment::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
+            write_backs: Half::BOTH.map(|half| {
+                WriteBack::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),
-            outlets,
+            outputs,
             from,
             to,
             is_reference,
@@ -127,9 +127,9 @@ impl Route {
         self.larger_block_size() * self.to.shape().heads * self.token_bytes()
     }
 
-    /// The heads that share a task of so many tokens.
-    pub fn task_heads(&self, tokens: usize) -> usize {
-        (TASK_BYTES / (self.from.shape().row() * self.from.dtype().size()) / tokens).clamp(1, TASK_HEADS)
+    /// Whether a run of so many slots is left to a [`Task::Scatter`](super::Task::Scatter).
+    pub fn scatters(&self, tokens: usize) -> bool {
+        tokens < FEW_TOKENS && !self.is_reference
     }
 
     pub(super) fn halves(&self) -> &'static [Half] {

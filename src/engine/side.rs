@@ -53,6 +53,12 @@ impl Side {
         Grid { start: tile, stride: self.stride }
     }
 
+    /// Where a token's first element lies in a tile.
+    #[inline(always)]
+    pub fn token(&self, tile: *mut u8, token: usize) -> *mut u8 {
+        self.grid(tile).starting_at(self.arrangement.pattern, self.arrangement.size, token, 0).start
+    }
+
     /// Where some tokens and channels lie in a tile, rounded out to whole panels and groups.
     pub fn runs(&self, tile: *mut u8, tokens: Range<usize>, channels: Range<usize>) -> Runs {
         let Arrangement { pattern, size, .. } = self.arrangement;

@@ -42,8 +42,22 @@ impl Worker<'_> {
                 self.change(tile, half, Rows { from, to, count, bytes: source.row_bytes() });
             }
         }
-        // SAFETY: `to` has a writable row for each token.
-        unsafe { zero_tail(tile, half, to) };
+        for row in tile.live..tile.tokens.len() {
+            // SAFETY: `to` has a writable row for each token.
+            unsafe { to.at(row, 0).write_bytes(0, route.destination[half].row_bytes()) };
+        }
+    }
+
+    /// The same into a stage, which it gives.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared.
+    pub(super) unsafe fn gather_to(&mut self, tile: &Tile, half: Half, stage: Stage) -> Grid {
+        let rows = self.claim(tile, stage, tile.route.destination[half].row_bytes());
+        // SAFETY: the stage has a row for each token.
+        unsafe { self.gather(tile, half, rows) };
+        rows
     }
 
     /// Casts and reorders rows of the source's type, or else copies them if they are not in place.
@@ -68,7 +82,7 @@ impl Worker<'_> {
         }
     }
 
-    /// Writes the tile's tokens from `rows`, in the destination's pattern, into the tile or image at `start`.
+    /// Writes the tile's tokens from `rows`, in the destination's pattern, into the tile or stage at `start`.
     ///
     /// # Safety
     ///
@@ -133,15 +147,5 @@ impl Worker<'_> {
                 (last.run)(&area.only(end - last.tokens..end), &mut self.traffic);
             }
         }
-    }
-}
-
-/// # Safety
-///
-/// There must be a writable row for each of the tile's tokens.
-pub(super) unsafe fn zero_tail(tile: &Tile, half: Half, rows: Grid) {
-    for row in tile.live..tile.tokens.len() {
-        // SAFETY: this is one of those rows.
-        unsafe { rows.at(row, 0).write_bytes(0, tile.route.destination[half].row_bytes()) };
     }
 }

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use super::regrouping::Regrouping;
 use super::route::{Cut, Route};
-use crate::arch::Grid;
-use crate::format::{Format, Half, Shape, Spans};
-use crate::request::Tokens;
+use crate::arch::{Grid, Runs};
+use crate::format::{Format, Half, Shape};
+use crate::request::{Fill, Moves, Tokens};
+use crate::tuning::{BATCH_BYTES, BATCH_HEADS};
 
 /// The keys' buffer and the values' buffer, which may be the same.
 type Buffers = [*mut [u8]; 2];
@@ -16,6 +18,8 @@ pub enum Task<'a> {
     InPlace { first: Tile<'a>, heads: usize },
     /// The same from other memory.
     OutOfPlace { first: Tile<'a>, heads: usize, store: Store },
+    /// Runs of very few tokens, from other memory.
+    Scatter(Slots<'a>),
     /// Tiles that are written over each other's sources.
     Regroup(Block<'a>),
     /// Reads a tile whose elements keep their size into the scratch, which counts as rows of one token.
@@ -54,12 +58,22 @@ pub struct Tile<'a> {
     pub tokens: Range<usize>,
 }
 
+/// Write some `tokens` of a request to their slots, in `heads` heads. It is valid if its tiles are.
+#[derive(Debug)]
+pub struct Slots<'a> {
+    /// That of the first run and head, from which the others take all but their place.
+    pub first: Tile<'a>,
+    pub heads: usize,
+    pub moves: &'a Moves<'a>,
+    pub tokens: Range<usize>,
+}
+
 /// Convert one block of the larger block size in place, zeroing all but `live` tokens. It is valid if its tiles are.
 #[derive(Debug)]
 pub struct Block<'a> {
     pub route: &'a Route,
     pub cache: Buffers,
-    pub spans: &'a Spans,
+    pub regrouping: &'a Regrouping,
     pub block: usize,
     pub live: usize,
 }
@@ -75,22 +89,34 @@ pub(super) struct Segment {
 }
 
 impl<'a> Task<'a> {
+    /// Its heads, and how many of them are run, and prefetched, at a time. A task that is not cut up counts as one.
+    pub(super) fn batches(&self) -> (usize, usize) {
+        let (Self::InPlace { first, heads } | Self::OutOfPlace { first, heads, .. }) = self else {
+            return (1, 1);
+        };
+        let row_bytes = first.route.from.shape().row() * first.route.from.dtype().size();
+        (*heads, (BATCH_BYTES / row_bytes / first.tokens.len()).clamp(1, BATCH_HEADS).min(*heads))
+    }
+
     pub(super) fn route(&self) -> &'a Route {
         match self {
             Self::InPlace { first, .. } | Self::OutOfPlace { first, .. } => first.route,
             Self::Save { tile, .. } | Self::Restore { tile, .. } => tile.route,
+            Self::Scatter(slots) => slots.first.route,
             Self::Regroup(block) => block.route,
         }
     }
 }
 
 impl Tile<'_> {
-    /// This one and the same for the heads after it: `count` in all.
-    pub(super) fn heads(&self, count: usize) -> impl Iterator<Item = Self> {
-        (0..count).map(move |shift| {
-            let (source_head, head) = (self.source_head + shift, self.head + shift);
-            Self { source_head, head, tokens: self.tokens.clone(), ..*self }
-        })
+    /// The same for the head that is so many further on.
+    pub(super) fn head(&self, shift: usize) -> Self {
+        let (source_head, head) = (self.source_head + shift, self.head + shift);
+        Self { source_head, head, tokens: self.tokens.clone(), ..*self }
+    }
+
+    pub(super) fn heads(&self, shifts: Range<usize>) -> impl Iterator<Item = Self> {
+        shifts.map(|shift| self.head(shift))
     }
 
     /// Cuts it into `len` tokens at a time.
@@ -140,7 +166,7 @@ impl Tile<'_> {
 }
 
 /// Every pointer into a cache is made here, and kernels stay within the tile that it starts.
-fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
+pub(super) fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
     let (offset, size, shape) = (format.tile_start(half, block, head), format.dtype().size(), format.shape());
     debug_assert!(block < shape.blocks && head < shape.heads, "tile ({block}, {head}) is not in {shape:?}");
     debug_assert!(
@@ -150,7 +176,24 @@ fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usiz
     buffers[half].cast::<u8>().wrapping_add(offset * size)
 }
 
+impl<'a> Slots<'a> {
+    /// The first head's tile for each run.
+    pub(super) fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
+        let fills = self.moves.fills_of(0, self.tokens.clone(), self.first.cut.tokens);
+        fills.map(|Fill { block, tokens, first, live }| Tile { block, tokens, first, live, ..self.first })
+    }
+}
+
 impl<'a> Block<'a> {
+    /// Its memory: one run, or one for each half.
+    pub(super) fn runs(&self) -> impl Iterator<Item = Runs> {
+        let (spans, size) = (&self.regrouping.spans, self.route.to.dtype().size());
+        spans[..1 + usize::from(spans[0] != spans[1])].iter().map(move |span| {
+            let offset = (span.start + self.block * span.stride) * size;
+            Runs::single(self.cache[span.buffer].cast::<u8>().wrapping_add(offset), span.len * size)
+        })
+    }
+
     /// Each tile that is written.
     pub(super) fn tiles(&self) -> impl DoubleEndedIterator<Item = Tile<'a>> + ExactSizeIterator {
         let Shape { heads, block_size, .. } = self.route.to.shape();

@@ -8,7 +8,7 @@ use crate::tuning::MAX_TRANSPOSED_STRIDE;
 
 /// When the general way can write a half.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Moment {
+pub(super) enum WriteBack {
     /// Its rows stay where they are, so as each is read.
     RowByRow,
     /// It keeps its own bytes, so once it has been read.
@@ -16,7 +16,7 @@ pub(super) enum Moment {
     AfterBoth,
 }
 
-impl Moment {
+impl WriteBack {
     pub fn choose(from: &Format, to: &Format, half: Half, stays_rows: bool) -> Self {
         let place = |format: &Format| (format.strides(half).offset, format.tile_span(half));
         match place(from) == place(to) {
@@ -29,7 +29,7 @@ impl Moment {
 
 /// The way that a route's keys, or its values, are written from other memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Outlet {
+pub(super) struct Output {
     /// Whether a shuffle may read the source's own rows.
     pub reads_source: bool,
     /// The tokens that are emitted at a time. Smaller source blocks that hold whole patches need no gathering.
@@ -37,14 +37,14 @@ pub(super) struct Outlet {
     pub streamer: Option<Streamer>,
 }
 
-/// A kernel with streaming stores of its own. Without one, a finished image is drained, at any alignment.
+/// A kernel with streaming stores of its own. Without one, a half is finished in a stage and drained, at any alignment.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Streamer {
     Shuffle(ShuffleKernel),
     Copy(RowsKernel),
 }
 
-impl Outlet {
+impl Output {
     pub fn choose(
         kernels: &Kernels,
         from: &Format,

@@ -127,6 +127,11 @@ impl Region {
         if stride == 0 {
             return Some(true);
         }
+        // Keys and values usually share each step, and then the first stands for all.
+        let [own, others] = [self, other].map(|region| region.step(0));
+        if stride == other_stride && own.end().max(others.end()) - own.start.min(others.start) <= stride {
+            return if own.spans_meet(&others) { own.steps_meet(&others, comparisons) } else { Some(false) };
+        }
         // The first step may begin before the other region. After it, the picture repeats with this period.
         let period = (other_stride / greatest_common_divisor(stride, other_stride)).max(1);
         let first = other.start.saturating_sub(self.start) / stride;

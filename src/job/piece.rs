@@ -99,7 +99,7 @@ pub(super) fn split(job: Shared, at_most: usize) -> Vec<Piece> {
 /// All the parts of any job.
 pub(super) const WHOLE: [Range<usize>; 1] = [Range { start: 0, end: usize::MAX }];
 
-/// Runs ranges of parts. Each is fetched while the one before ends.
+/// Runs ranges of parts. Each is prefetched while the one before ends.
 ///
 /// # Safety
 ///

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::layer::Layer;
-use crate::engine::{Block, Cut, Store, Task, Tile};
+use crate::engine::{Block, Cut, Slots, Store, Task, Tile};
 use crate::plan::Unit;
 use crate::request::{Fill, Overlap};
 
@@ -24,7 +24,7 @@ impl Layer<'_> {
     pub fn scratch_bytes(&self) -> usize {
         match (self.unit, self.moves.overlap) {
             _ if self.bytes() == 0 => 0,
-            (Some(Unit::Block(_)), _) => self.plan.route.block_bytes(),
+            (Some(Unit::Block(regrouping)), _) => regrouping.scratch_bytes(&self.plan.route),
             (_, Overlap::Others { slots }) => slots.saturating_mul(self.plan.route.token_bytes()),
             _ => self.cut().scratch_bytes(),
         }
@@ -72,18 +72,16 @@ impl Layer<'_> {
         run: &mut impl FnMut(Task<'a>),
     ) {
         let route = &self.plan.route;
-        if let Some(Unit::Block(spans)) = self.unit {
+        if let Some(Unit::Block(regrouping)) = self.unit {
             return self.moves.fills_of(index, 0..size, size).for_each(|Fill { block, live, .. }| {
-                run(Task::Regroup(Block { route, cache: self.destination.bytes, spans, block, live }))
+                run(Task::Regroup(Block { route, cache: self.destination.bytes, regrouping, block, live }))
             });
         }
         let (all_heads, chunk) = (self.plan.heads.count, self.cut().tokens);
-        let most_heads = route.task_heads(chunk);
         let mut part = parts.start;
         while part < parts.end {
             let (start, head) = (part / all_heads * chunk, part % all_heads);
-            let (tokens, heads) =
-                (start..size.min(start + chunk), most_heads.min(all_heads - head).min(parts.end - part));
+            let (tokens, heads) = (start..size.min(start + chunk), (all_heads - head).min(parts.end - part));
             for fill in self.moves.fills_of(index, tokens.clone(), size) {
                 let store = if streams && fill.tokens == tokens { Store::Streaming } else { Store::Cached };
                 let first = self.tile(head, fill);
@@ -97,25 +95,26 @@ impl Layer<'_> {
         }
     }
 
-    /// Takes each run of consecutive slots within a chunk through the heads.
+    /// Takes each run of consecutive slots within a chunk through the heads. Short runs share one task.
     fn walk_slots<'a>(&'a self, heads: Range<usize>, streams: bool, mut run: impl FnMut(Task<'a>)) {
-        let chunk = self.cut().tokens;
-        for fill in self.moves.fills_of(0, 0..self.moves.most_slots(), chunk) {
-            let most_heads = self.plan.route.task_heads(fill.tokens.len());
-            for head in heads.clone().step_by(most_heads) {
-                let left = heads.end - head;
+        let (chunk, all) = (self.cut().tokens, self.moves.most_slots());
+        let is_short = |fill: &Fill| self.plan.route.scatters(fill.tokens.len());
+        let mut fills = self.moves.fills_of(0, 0..all, chunk).peekable();
+        while let Some(fill) = fills.next() {
+            let (is_scattered, is_whole) = (is_short(&fill), fill.tokens.len() == chunk);
+            let (first, heads) = (self.tile(heads.start, fill), heads.len());
+            run(if is_scattered {
+                while fills.next_if(is_short).is_some() {}
+                let tokens = first.first..fills.peek().map_or(all, |long| long.first);
+                Task::Scatter(Slots { first, heads, moves: &self.moves, tokens })
+            } else {
                 // Only whole chunks are whole cache lines, and a later run may have the same slots.
-                let store = match streams && fill.tokens.len() == chunk {
-                    true if left <= most_heads => Store::Settled,
-                    true => Store::Streaming,
-                    false => Store::Cached,
-                };
-                run(Task::OutOfPlace {
-                    first: self.tile(head, fill.clone()),
-                    heads: left.min(most_heads),
-                    store,
-                });
-            }
+                Task::OutOfPlace {
+                    first,
+                    heads,
+                    store: if streams && is_whole { Store::Settled } else { Store::Cached },
+                }
+            });
         }
     }
 

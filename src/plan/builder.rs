@@ -106,13 +106,14 @@ impl PlanBuilder {
             Some(forced) => forced,
             None => Backend::selected()?.backend,
         };
+        let route = backend.route(self.from, self.to, change)?;
         Ok(Plan {
-            route: backend.route(self.from, self.to, change)?,
+            in_place: in_place::unit(&route, heads),
+            route,
             backend,
             heads,
             stores: self.stores,
             regions: [self.from.regions(), self.to.regions()],
-            in_place: in_place::unit(&self.from, &self.to, heads),
         })
     }
 }

@@ -1,18 +1,20 @@
 //! Whether a plan can run in place, and in which units.
 
 use super::heads::Heads;
-use crate::format::{Format, Half, Spans, Strides};
+use crate::engine::{Regrouping, Route};
+use crate::format::{Format, Half, Strides};
 
 /// The smallest share of a cache that has the same bytes in both formats.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Unit {
     Tile,
     /// One block of the larger block size, with all its heads.
-    Block(Spans),
+    Block(Regrouping),
 }
 
 /// The unit, or the rule that forbids running in place.
-pub(super) fn unit(from: &Format, to: &Format, heads: Heads) -> Result<Unit, &'static str> {
+pub(super) fn unit(route: &Route, heads: Heads) -> Result<Unit, &'static str> {
+    let Route { from, to, .. } = route;
     let (a, b) = (from.shape(), to.shape());
     if from.dtype().size() != to.dtype().size() {
         return Err("the source and destination elements differ in size");
@@ -37,7 +39,7 @@ pub(super) fn unit(from: &Format, to: &Format, heads: Heads) -> Result<Unit, &'s
         return Err("the larger block size is not a multiple of the smaller");
     }
     match [from, to].map(|format| format.spans(tokens / format.shape().block_size, a.heads)) {
-        [Some(before), Some(after)] if before == after => Ok(Unit::Block(before)),
+        [Some(before), Some(after)] if before == after => Ok(Unit::Block(Regrouping::new(route, before))),
         _ => Err("a block does not take the same gapless bytes in both formats"),
     }
 }

@@ -84,28 +84,26 @@ fn time(route: &Route, source: Option<&[u8]>, output: &mut [u8]) -> Result<Durat
     let (mut scratch, destination) = (Scratch::default(), ptr::from_mut(output));
     scratch.reserve(cut.scratch_bytes())?;
     let (start, mut mover) = (Instant::now(), Mover::new(&mut scratch));
-    for head in 0..SHAPE.heads {
-        let first = Tile {
-            route,
-            cut,
-            source: [source.map_or(destination, |source| ptr::from_ref(source).cast_mut()); 2],
-            source_tokens: &Tokens::IN_ORDER,
-            source_head: head,
-            first: 0,
-            live: SHAPE.block_size,
-            destination: [destination; 2],
-            block: 0,
-            head,
-            tokens: 0..SHAPE.block_size,
-        };
-        // SAFETY: `compare` gives aligned slices of the format's size, borrowed until the mover has finished, and a
-        // fused, head-major tile has the same bytes in every layout.
-        unsafe {
-            mover.push(match source {
-                Some(_) => Task::OutOfPlace { first, heads: 1, store: Store::Cached },
-                None => Task::InPlace { first, heads: 1 },
-            });
-        }
+    let first = Tile {
+        route,
+        cut,
+        source: [source.map_or(destination, |source| ptr::from_ref(source).cast_mut()); 2],
+        source_tokens: &Tokens::IN_ORDER,
+        source_head: 0,
+        first: 0,
+        live: SHAPE.block_size,
+        destination: [destination; 2],
+        block: 0,
+        head: 0,
+        tokens: 0..SHAPE.block_size,
+    };
+    // SAFETY: `compare` gives aligned slices of the format's size, borrowed until the mover has finished, and a
+    // fused, head-major tile has the same bytes in every layout.
+    unsafe {
+        mover.push(match source {
+            Some(_) => Task::OutOfPlace { first, heads: SHAPE.heads, store: Store::Cached },
+            None => Task::InPlace { first, heads: SHAPE.heads },
+        });
     }
     mover.finish();
     Ok(start.elapsed())

@@ -18,7 +18,9 @@ pub const TESTS: Tests<fn(Backend)> = named![
     reordering,
     partial_blocks_and_slots,
     rewritten_slots,
-    regrouping
+    regrouping,
+    joining_blocks,
+    decode_steps
 ];
 
 /// `(block_size, key_dim, value_dim)`: whole vectors, narrower ones, and rows shorter than any.
@@ -174,5 +176,42 @@ fn regrouping(backend: Backend) {
         let plain = Cache { form, layout: Layout::Plain, ..packed };
         in_and_out_of_place(backend, first_block(plain, packed));
         in_and_out_of_place(backend, first_block(packed, plain));
+    }
+}
+
+/// Rows are swapped in pairs where there are as many small blocks as heads, and otherwise around longer cycles.
+fn joining_blocks(backend: Backend) {
+    for (small, large, heads) in [(16, 128, 8), (16, 64, 3), (32, 32, 5)] {
+        let shape = Shape::unpaged(large, heads, 32);
+        for (order, layout) in [(Order::HeadMajor, Layout::Vec), (Order::TokenMajor, Layout::Amx)] {
+            let shape_before = Shape { blocks: large / small, block_size: small, ..shape };
+            let plain = Cache { form: Form::Fused(order), ..Cache::fused(Bf16, shape_before) };
+            let case = first_block(plain, Cache::fused(Bf16, shape).with_layout(layout));
+            for tokens in [None, Some(large - 21)] {
+                at_both_ends(backend, &Case { in_place: true, tokens, ..case.clone() });
+            }
+        }
+    }
+}
+
+/// Single tokens and short runs at both ends of a cache, around a skipped slot and a long run that rewrites one.
+fn decode_steps(backend: Backend) {
+    for tile in packed_tiles(&[Bits8, Bf16, Bits32]) {
+        let packed = Cache { shape: Shape { blocks: 2, heads: 3, ..tile.shape }, ..tile };
+        let size = tile.shape.block_size as i64;
+        let slots =
+            [vec![2 * size - 1, 0, -1, size, size + 1], (0..size).collect(), vec![1, 2 * size - 1]].concat();
+        let shape = Shape { blocks: 1, block_size: slots.len(), ..packed.shape };
+        let rows = Cache { shape, form: Form::Separate(Order::TokenMajor), layout: Layout::Plain, ..packed };
+        for destination in [packed, packed.with_layout(Layout::Plain)] {
+            let case = Case::new(rows, destination, Target::Slots(slots.clone()));
+            at_both_ends(backend, &case);
+            if tile.dtype == Bf16 {
+                at_both_ends(
+                    backend,
+                    &Case { source: Cache { dtype: F32, ..rows }, cast: Some(Cast::Round), ..case },
+                );
+            }
+        }
     }
 }

@@ -6,8 +6,8 @@ use super::align_frame;
 use super::element::{BATCH, Narrow, Quantizer, Widen};
 use super::lanes::Lanes;
 use crate::arch::hint::prefetch_near;
-use crate::arch::{Grid, LINE, Pulse, Rows, Traffic};
-use crate::tuning::{BEAT_ELEMENTS, CAST_ROWS_AHEAD};
+use crate::arch::{Grid, LINE, Pacer, Rows, Traffic};
+use crate::tuning::{CAST_ROWS_AHEAD, TICK_ELEMENTS};
 
 /// # Safety
 ///
@@ -47,7 +47,7 @@ unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
 ) {
     let Rows { from, to, count, bytes } = *rows;
     debug_assert_eq!((batches * BATCH * L::LANES + rest) * From::SIZE, bytes);
-    let (stride, beats) = (from.stride, (bytes / From::SIZE).div_ceil(BEAT_ELEMENTS));
+    let (stride, ticks) = (from.stride, (bytes / From::SIZE).div_ceil(TICK_ELEMENTS));
     for row in 0..count {
         let (mut from, mut to) = (from.at(row, 0), to.at(row, 0));
         // SAFETY: the caller vouches for the CPU and for each row, and every access ends within the row.
@@ -75,7 +75,7 @@ unsafe fn cast_rows<L: Lanes, From: Widen, To: Narrow>(
                 );
             }
         }
-        traffic.beat(beats);
+        traffic.tick(ticks);
     }
 }
 

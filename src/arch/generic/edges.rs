@@ -1,22 +1,17 @@
 //! Moving what no patch covers, a token at a time.
 
-use crate::arch::{Area, Arrangement, Grid, Pulse, Traffic};
-use crate::pattern::{Axis, Direction};
-use crate::tuning::BEAT_ELEMENTS;
+use crate::arch::{Area, Arrangement, Grid, Pacer, Scatter, Traffic};
+use crate::pattern::Direction;
+use crate::tuning::TICK_ELEMENTS;
 
 /// # Safety
 ///
 /// `area` must be valid.
 pub unsafe fn shuffle(arrangement: Arrangement, area: &Area, mut traffic: &mut Traffic) {
     let Arrangement { pattern, direction, size } = arrangement;
-    // A row falls into stretches, each of which has its units evenly spaced in the packed tile.
-    let (elements, stretch) = match pattern.columns {
-        Axis::Tokens => (pattern.group, area.channels),
-        Axis::Channels => (1, pattern.width.unwrap_or(area.channels)),
-    };
-    let (strides, along) = pattern.locate(0, elements);
-    let spacing = strides * area.packed.stride + along * size;
-    let kernel: unsafe fn(Grid, Grid, usize) = match elements * size {
+    let Scatter { unit, units, spacing, stretches, step } =
+        Scatter::new(arrangement, area.packed.stride, area.channels);
+    let kernel: unsafe fn(Grid, Grid, usize) = match unit {
         1 => copy_spaced::<u8>,
         2 => copy_spaced::<u16>,
         4 => copy_spaced::<u32>,
@@ -25,16 +20,15 @@ pub unsafe fn shuffle(arrangement: Arrangement, area: &Area, mut traffic: &mut T
         unit => unreachable!("no layout keeps {unit} bytes of a row together"),
     };
     for (row, token) in area.tokens.clone().enumerate() {
-        let mut channel = 0;
-        while channel < area.channels {
-            let plain = Grid { start: area.rows.at(row, channel * size), stride: elements * size };
-            let packed = Grid { stride: spacing, ..area.packed.starting_at(pattern, size, token, channel) };
+        let first = area.packed.starting_at(pattern, size, token, 0);
+        for stretch in 0..stretches {
+            let plain = Grid { start: area.rows.at(row, stretch * units * unit), stride: unit };
+            let packed = Grid { start: first.at(0, stretch * step), stride: spacing };
             let (from, to) = if direction == Direction::Pack { (plain, packed) } else { (packed, plain) };
             // SAFETY: the stretch is in the area.
-            unsafe { kernel(from, to, stretch >> elements.trailing_zeros()) };
-            channel += stretch;
+            unsafe { kernel(from, to, units) };
         }
-        traffic.beat(area.channels.div_ceil(BEAT_ELEMENTS));
+        traffic.tick(area.channels.div_ceil(TICK_ELEMENTS));
     }
 }
 

@@ -6,6 +6,7 @@ pub mod element;
 pub mod lanes;
 pub mod patches;
 pub mod rows;
+pub mod scatter;
 pub mod table;
 
 /// A register that moves bytes.

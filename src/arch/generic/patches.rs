@@ -2,9 +2,9 @@
 
 use super::align_frame;
 use crate::arch::hint::opaque_address;
-use crate::arch::{Area, Arrangement, Grid, Pulse, Shuffle, ShuffleKernel, Traffic};
+use crate::arch::{Area, Arrangement, Grid, Pacer, Shuffle, ShuffleKernel, Traffic};
 use crate::pattern::{Direction, Pattern};
-use crate::tuning::BEAT_SHUFFLED;
+use crate::tuning::{MAX_PAIRED_STRIDE, TICK_SHUFFLED};
 
 /// Straight-line code that rearranges `TOKENS` by `CHANNELS` elements of `SIZE` bytes.
 pub trait Patch {
@@ -46,11 +46,11 @@ pub unsafe fn patches<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut T
     let bytes = P::TOKENS * P::CHANNELS * P::SIZE;
     let count = area.tokens.len() / P::TOKENS * (area.channels / P::CHANNELS);
     // A second copy of the loop for every size would double the time that the crate takes to build.
-    let steady = if P::SIZE == 2 { traffic.steady(count * bytes.div_ceil(BEAT_SHUFFLED)) } else { None };
+    let steady = if P::SIZE == 2 { traffic.steady(count * bytes.div_ceil(TICK_SHUFFLED)) } else { None };
     // SAFETY: the caller vouches for the CPU and the area.
     unsafe {
         match steady {
-            Some(pulse) => each_patch::<P, STREAM>(area, pulse),
+            Some(pacer) => each_patch::<P, STREAM>(area, pacer),
             None => each_patch::<P, STREAM>(area, traffic),
         }
     }
@@ -60,31 +60,37 @@ pub unsafe fn patches<P: Patch, const STREAM: bool>(area: &Area, traffic: &mut T
 ///
 /// As for [`patches`].
 #[inline(always)]
-unsafe fn each_patch<P: Patch, const STREAM: bool>(area: &Area, mut pulse: impl Pulse) {
+unsafe fn each_patch<P: Patch, const STREAM: bool>(area: &Area, mut pacer: impl Pacer) {
     let Area { packed, rows, tokens: std::ops::Range { start, end }, channels } = *area;
     debug_assert!((end - start).is_multiple_of(P::TOKENS) && channels.is_multiple_of(P::CHANNELS));
     debug_assert!(!STREAM || packed.is_aligned());
-    let beats = (P::TOKENS * P::CHANNELS * P::SIZE).div_ceil(BEAT_SHUFFLED);
+    let ticks = (P::TOKENS * P::CHANNELS * P::SIZE).div_ceil(TICK_SHUFFLED);
     // A patch is whole panels or groups wide, so each is as far from the last.
     let (strides, elements) = P::PATTERN.locate(0, P::CHANNELS);
     let step = strides * packed.stride + elements * P::SIZE;
+    // Then the patches of the next tokens write the lines beside those of this one.
+    let pairs = STREAM && P::PATTERN == Pattern::TRANSPOSED && rows.stride <= MAX_PAIRED_STRIDE;
     let mut token = start;
     while token < end {
+        let height = if pairs { (end - token).min(2 * P::TOKENS) } else { P::TOKENS };
         let (mut rows, mut packed) =
             (rows.skip(token - start), packed.starting_at(P::PATTERN, P::SIZE, token, 0));
         let last = rows.at(0, channels * P::SIZE);
         while rows.start < last {
-            // SAFETY: the caller vouches for the CPU and the area, and this patch is in it.
-            unsafe {
-                match P::DIRECTION {
-                    Direction::Pack => P::apply::<STREAM>(rows, packed),
-                    Direction::Unpack => P::apply::<STREAM>(packed, rows),
+            for below in (0..height).step_by(P::TOKENS) {
+                let (rows, packed) = (rows.skip(below), packed.starting_at(P::PATTERN, P::SIZE, below, 0));
+                // SAFETY: the caller vouches for the CPU and the area, and this patch is in it.
+                unsafe {
+                    match P::DIRECTION {
+                        Direction::Pack => P::apply::<STREAM>(rows, packed),
+                        Direction::Unpack => P::apply::<STREAM>(packed, rows),
+                    }
                 }
+                pacer.tick(ticks);
             }
             (rows.start, packed.start) =
                 (opaque_address(rows.at(0, P::CHANNELS * P::SIZE)), opaque_address(packed.at(0, step)));
-            pulse.beat(beats);
         }
-        token += P::TOKENS;
+        token += height;
     }
 }

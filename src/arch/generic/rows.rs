@@ -1,8 +1,8 @@
-//! Copying rows.
+//! Copying and swapping rows.
 
 use super::Vector;
-use crate::arch::{Grid, LINE, Pulse, Rows, Traffic};
-use crate::tuning::BEAT_COPIED;
+use crate::arch::{Grid, LINE, Pacer, Rows, Traffic};
+use crate::tuning::TICK_COPIED;
 
 /// # Safety
 ///
@@ -32,8 +32,8 @@ pub unsafe fn copy<V: Vector, const STREAM: bool>(rows: &Rows, traffic: &mut Tra
 unsafe fn copy_steadily<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, traffic: &mut Traffic) {
     // SAFETY: the caller vouches for the CPU, the rows and their length.
     unsafe {
-        match traffic.steady(rows.count * bytes / BEAT_COPIED) {
-            Some(pulse) => copy_rows::<V, STREAM>(rows, bytes, pulse),
+        match traffic.steady(rows.count * bytes / TICK_COPIED) {
+            Some(pacer) => copy_rows::<V, STREAM>(rows, bytes, pacer),
             None => copy_rows::<V, STREAM>(rows, bytes, traffic),
         }
     }
@@ -43,18 +43,18 @@ unsafe fn copy_steadily<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize
 ///
 /// As for [`copy`], and `bytes` must be the rows' length and at least one vector.
 #[inline(always)]
-unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, mut pulse: impl Pulse) {
+unsafe fn copy_rows<V: Vector, const STREAM: bool>(rows: &Rows, bytes: usize, mut pacer: impl Pacer) {
     let Rows { mut from, mut to, mut count, .. } = *rows;
     debug_assert!(bytes == rows.bytes && bytes >= V::BYTES);
     // A shift, since `bytes` may be known only now.
-    let batch = (BEAT_COPIED >> bytes.ilog2()).max(1);
+    let batch = (TICK_COPIED >> bytes.ilog2()).max(1);
     // SAFETY: the caller vouches for the CPU and for each row.
     unsafe {
         while count >= batch {
             for _ in 0..batch {
                 copy_row::<V, STREAM>(&mut from, &mut to, bytes);
             }
-            pulse.beat((bytes / BEAT_COPIED).max(1));
+            pacer.tick((bytes / TICK_COPIED).max(1));
             count -= batch;
         }
         for _ in 0..count {
@@ -97,5 +97,28 @@ unsafe fn copy_vector<V: Vector, const STREAM: bool>(from: Grid, to: Grid, at: u
     unsafe {
         let vector = V::load(from.at(0, at));
         if STREAM { vector.stream(to.at(0, at)) } else { vector.store(to.at(0, at)) }
+    }
+}
+
+/// # Safety
+///
+/// The CPU must have `V`, and the arguments must suit a [`SwapKernel`](crate::arch::SwapKernel).
+#[inline(always)]
+pub unsafe fn swap<V: Vector>(runs: Grid, pairs: &[[u16; 2]], mut traffic: &mut Traffic) {
+    debug_assert!(runs.stride.is_multiple_of(LINE));
+    for pair in pairs {
+        let [a, b] = pair.map(|run| runs.at(run.into(), 0));
+        for start in (0..runs.stride).step_by(TICK_COPIED) {
+            for at in (start..runs.stride.min(start + TICK_COPIED)).step_by(V::BYTES) {
+                // SAFETY: the caller vouches for the CPU and for both runs, which are whole vectors.
+                unsafe {
+                    let (a, b) = (a.add(at), b.add(at));
+                    let (of_a, of_b) = (V::load(a), V::load(b));
+                    of_a.store(b);
+                    of_b.store(a);
+                }
+            }
+            traffic.tick(1);
+        }
     }
 }

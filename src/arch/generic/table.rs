@@ -1,9 +1,9 @@
 //! Casting from 8 bits: there are only 256 inputs, so their results are looked up.
 
 use super::{Vector, align_frame};
-use crate::arch::{Pulse, Rows, Traffic};
+use crate::arch::{Pacer, Rows, Traffic};
 use crate::format::{DType, Fp8};
-use crate::tuning::BEAT_ELEMENTS;
+use crate::tuning::TICK_ELEMENTS;
 
 /// The entries that one byte shuffle chooses from.
 const SLICE: usize = 16;
@@ -103,7 +103,7 @@ unsafe fn look_up_rows<V: Bytes, const SIZE: usize, const APART: bool>(
                 at += V::BYTES;
             }
             translate::<V, SIZE, APART>(last_codes, table, to.at(row, last * SIZE));
-            traffic.beat(bytes.div_ceil(BEAT_ELEMENTS));
+            traffic.tick(bytes.div_ceil(TICK_ELEMENTS));
         }
     }
 }
@@ -177,6 +177,6 @@ pub unsafe fn look_up_singly<const SIZE: usize>(rows: &Rows, table: &Table, mut 
                 }
             }
         }
-        traffic.beat(bytes.div_ceil(BEAT_ELEMENTS));
+        traffic.tick(bytes.div_ceil(TICK_ELEMENTS));
     }
 }

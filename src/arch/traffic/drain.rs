@@ -1,9 +1,15 @@
-//! Streaming out: which bytes of a finished image to store past the caches, and when.
+//! Draining: storing a result that waits in a stage of the scratch past the caches, a little at a time.
+//!
+//! ```text
+//! copy the ragged ends, which are not whole lines, with ordinary stores
+//! every few ticks (a round):
+//!     stream out the next few bursts of whole lines
+//! ```
 
 use super::Runs;
 use super::cursor::Cursor;
 use crate::arch::LINE;
-use crate::tuning::{DRAIN_BEATS, DRAIN_BYTES};
+use crate::tuning::{DRAIN_BYTES, DRAIN_TICKS};
 
 /// From, to, and a length in bytes.
 type Burst = (*const u8, *mut u8, usize);
@@ -11,9 +17,9 @@ type Burst = (*const u8, *mut u8, usize);
 #[derive(Debug)]
 pub struct Drain {
     cursor: Cursor,
-    /// The bursts that it sends in each turn; 0 when idle.
+    /// The bursts that it sends in each round; 0 when idle.
     pace: usize,
-    /// What is left of the image.
+    /// What is left of the stage.
     unsent: std::ops::Range<*const u8>,
 }
 
@@ -43,19 +49,19 @@ impl Drain {
         !self.is_idle() && start < self.unsent.end && self.unsent.start < start.wrapping_add(len)
     }
 
-    /// Takes on the whole lines of `to`, to send in so many turns if that is known, and gives back its two ragged ends.
-    pub(super) fn start(&mut self, image: *const u8, to: Runs, turns: usize) -> [Burst; 2] {
+    /// Takes on the whole lines of `to`, to send in so many rounds if that is known, and gives back its two ragged ends.
+    pub(super) fn start(&mut self, stage: *const u8, to: Runs, rounds: usize) -> [Burst; 2] {
         assert!(self.is_idle() && self.takes(&to));
         let head = to.start.addr().wrapping_neg() % LINE;
         let len = (to.len - head) / LINE * LINE;
         let (from, lines) =
-            (image.wrapping_add(head), Runs { start: to.start.wrapping_add(head), len, ..to });
+            (stage.wrapping_add(head), Runs { start: to.start.wrapping_add(head), len, ..to });
         self.unsent = from..from.wrapping_add(len * to.count);
         let bursts = len.div_ceil(DRAIN_BYTES) * to.count;
         (self.cursor, self.pace) =
-            (Cursor::new(lines), if turns == 0 { DRAIN_BEATS } else { bursts.div_ceil(turns) });
+            (Cursor::new(lines), if rounds == 0 { DRAIN_TICKS } else { bursts.div_ceil(rounds) });
         [
-            (image, to.start, head),
+            (stage, to.start, head),
             (from.wrapping_add(len), lines.start.wrapping_add(len), to.len - head - len),
         ]
     }
@@ -84,12 +90,12 @@ mod tests {
     use super::*;
 
     fn bursts(start: usize, len: usize, count: usize, stride: usize) -> Vec<(usize, usize, usize)> {
-        let (mut drain, image) = (Drain::new(), without_provenance(9000));
-        let ends = drain.start(image, Runs { start: without_provenance_mut(start), len, count, stride }, 0);
-        assert!(drain.holds(image, len) && !drain.holds(image.wrapping_add(len * count), 64));
+        let (mut drain, stage) = (Drain::new(), without_provenance(9000));
+        let ends = drain.start(stage, Runs { start: without_provenance_mut(start), len, count, stride }, 0);
+        assert!(drain.holds(stage, len) && !drain.holds(stage.wrapping_add(len * count), 64));
         let all = ends.into_iter().filter(|end| end.2 > 0).chain(std::iter::from_fn(|| drain.next()));
         let all = Vec::from_iter(all.map(|(from, to, len)| (from.addr() - 9000, to.addr(), len)));
-        assert!(drain.is_idle() && !drain.holds(image, len));
+        assert!(drain.is_idle() && !drain.holds(stage, len));
         all
     }
 
@@ -99,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn rows_are_sent_from_an_image_without_gaps() {
+    fn rows_are_sent_from_a_stage_without_gaps() {
         assert_eq!(bursts(64, 320, 2, 640), [(0, 64, 256), (256, 320, 64), (320, 704, 256), (576, 960, 64)]);
     }
 }

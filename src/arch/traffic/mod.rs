@@ -1,67 +1,95 @@
 //! Keeping memory busy while the kernels shuffle.
 //!
-//! One core can have only so many cache lines in flight, so any time without requests is lost for good. Every
-//! kernel therefore counts its work in *beats*, each about as long as another, and on the beat the next task's memory
-//! is fetched and the last result is drained. Both are spread over as many beats as there were since they last
-//! started, since tasks resemble their neighbours.
+//! One core can have only so many cache lines in flight, so any time without requests is lost for good. Reads and
+//! writes of other tiles are therefore woven into every kernel's loop:
+//!
+//! ```text
+//! for each task:
+//!     start prefetching the next task's memory
+//!     for each small, even amount of the task's work (a tick):
+//!         do that work
+//!         prefetch the next few lines
+//!         stream out the next few lines of the last result, if it waits in scratch
+//! ```
+//!
+//! The rest is optimisation:
+//!
+//! - Tasks resemble their neighbours, so "few" is chosen to finish in as many ticks as the last task took.
+//! - Each run of memory is prefetched as several sections side by side, which the hardware then follows by itself.
+//! - A kernel that will only prefetch on through one run gets a copy of the position, which stays in registers.
 
 mod cursor;
 mod drain;
-mod fetch;
+mod prefetcher;
 
 use super::generic::Vector;
 use super::hint::{opaque, prefetch, prefetch_tries};
 use super::{Runs, Sender};
-use crate::tuning::{DRAIN_BEATS, DRAIN_BYTES};
+use crate::tuning::{DRAIN_BYTES, DRAIN_TICKS};
 use drain::Drain;
-use fetch::{Fetch, Strands};
+use prefetcher::{Prefetcher, Sections};
 
 /// One thread's background reads and writes.
 #[derive(Debug)]
 pub struct Traffic {
-    pub fetch: Fetch,
+    pub prefetcher: Prefetcher,
     pub drain: Drain,
     /// Whether there have been streaming stores since the last fence.
     pub streamed: bool,
     /// The kernel that sends what is being drained.
     sender: Option<Sender>,
-    /// The beats so far, and their count when the drain is next due.
-    beats: usize,
+    /// The ticks so far, and their count when the drain is next due.
+    ticks: usize,
     drain_due: usize,
-    /// The same when fetching and draining last started.
+    /// The same when prefetching and draining last started.
     started: [usize; 2],
 }
 
-/// The traffic, as a kernel's loop sees it.
-pub(super) trait Pulse {
-    /// Notes so many beats of work, and issues the traffic that is due.
-    fn beat(&mut self, beats: usize);
+/// What a kernel's loop tells of its progress.
+pub(super) trait Pacer {
+    /// Notes so many ticks of work, and issues the traffic that is due.
+    fn tick(&mut self, ticks: usize);
 }
 
 impl Traffic {
     pub fn new() -> Self {
-        let (fetch, drain) = (Fetch::new(prefetch_tries()), Drain::new());
-        Self { fetch, drain, streamed: false, sender: None, beats: 0, drain_due: usize::MAX, started: [0; 2] }
+        let (prefetcher, drain) = (Prefetcher::new(prefetch_tries()), Drain::new());
+        Self {
+            prefetcher,
+            drain,
+            streamed: false,
+            sender: None,
+            ticks: 0,
+            drain_due: usize::MAX,
+            started: [0; 2],
+        }
     }
 
-    /// Starts on what [`fetch`](Self::fetch) wants, asking again only up to so many turns a beat.
-    pub fn start_fetching(&mut self, most_turns: usize) {
-        self.fetch.start(self.beats - std::mem::replace(&mut self.started[0], self.beats), most_turns);
+    /// Starts on what the prefetcher wants. It asks for a line again only within so many rounds a tick.
+    pub fn start_prefetching(&mut self, most_rounds: usize) {
+        self.prefetcher.start(self.ticks - std::mem::replace(&mut self.started[0], self.ticks), most_rounds);
     }
 
-    /// Starts streaming `image`, which holds the runs without their gaps, to `to`.
+    /// Asks at once for all that has been started on.
+    pub fn finish_prefetching(&mut self) {
+        while !self.prefetcher.is_idle() {
+            self.prefetcher.tick(1, prefetch);
+        }
+    }
+
+    /// Starts streaming `stage`, which holds the runs without their gaps, to `to`.
     ///
     /// # Safety
     ///
-    /// The CPU must have the features of `sender`. `image` must be readable and `to` writable, and both must stay so,
+    /// The CPU must have the features of `sender`. `stage` must be readable and `to` writable, and both must stay so,
     /// and untouched, until the drain has ended.
-    pub unsafe fn start_draining(&mut self, sender: Sender, image: *const u8, to: Runs) {
-        let turns = (self.beats - std::mem::replace(&mut self.started[1], self.beats)) / DRAIN_BEATS;
-        for (from, to, len) in self.drain.start(image, to, turns).into_iter().filter(|end| end.2 > 0) {
-            // SAFETY: each ragged end is within the image and the runs.
+    pub unsafe fn start_draining(&mut self, sender: Sender, stage: *const u8, to: Runs) {
+        let rounds = (self.ticks - std::mem::replace(&mut self.started[1], self.ticks)) / DRAIN_TICKS;
+        for (from, to, len) in self.drain.start(stage, to, rounds).into_iter().filter(|end| end.2 > 0) {
+            // SAFETY: each ragged end is within the stage and the runs.
             unsafe { to.copy_from_nonoverlapping(from, len) };
         }
-        (self.sender, self.drain_due, self.streamed) = (Some(sender), self.beats, true);
+        (self.sender, self.drain_due, self.streamed) = (Some(sender), self.ticks, true);
     }
 
     /// Streams out up to so many bursts of what is being drained.
@@ -92,7 +120,7 @@ impl Traffic {
             // A length that the compiler knows needs no loop.
             if len == DRAIN_BYTES { stream(DRAIN_BYTES) } else { stream(len) }
         }
-        self.drain_due = if self.drain.is_idle() { usize::MAX } else { self.drain_due + DRAIN_BEATS };
+        self.drain_due = if self.drain.is_idle() { usize::MAX } else { self.drain_due + DRAIN_TICKS };
     }
 
     /// Orders the streamed stores before all later ones, as other threads expect.
@@ -104,44 +132,44 @@ impl Traffic {
         }
     }
 
-    /// The pulse for exactly so many beats, if all that they do is fetch on through one run. That is the usual case,
+    /// The pacer for exactly so many ticks, if all that they do is prefetch on through one run. That is the usual case,
     /// and needs no checks.
     #[inline(always)]
-    pub(super) fn steady(&mut self, beats: usize) -> Option<impl Pulse + use<>> {
+    pub(super) fn steady(&mut self, ticks: usize) -> Option<impl Pacer + use<>> {
         if !self.drain.is_idle() {
             return None;
         }
-        let steady = self.fetch.take(beats)?;
-        self.beats += beats;
+        let steady = self.prefetcher.take(ticks)?;
+        self.ticks += ticks;
         Some(steady)
     }
 
     #[cold]
     #[inline(never)]
     fn send_due(&mut self) {
-        while self.drain_due <= self.beats {
+        while self.drain_due <= self.ticks {
             self.send(self.drain.pace());
         }
     }
 }
 
-impl Pulse for &mut Traffic {
+impl Pacer for &mut Traffic {
     #[inline(always)]
-    fn beat(&mut self, beats: usize) {
-        self.fetch.beat(beats, prefetch);
-        self.beats += beats;
-        if self.beats >= self.drain_due {
+    fn tick(&mut self, ticks: usize) {
+        self.prefetcher.tick(ticks, prefetch);
+        self.ticks += ticks;
+        if self.ticks >= self.drain_due {
             self.send_due();
         }
     }
 }
 
-impl Pulse for Strands {
+impl Pacer for Sections {
     #[inline(always)]
-    fn beat(&mut self, beats: usize) {
+    fn tick(&mut self, ticks: usize) {
         let mut left = self.pace;
         while left > 0 {
-            (0..beats).for_each(|_| self.turn(prefetch));
+            (0..ticks).for_each(|_| self.round(prefetch));
             left = opaque(left) - 1;
         }
     }

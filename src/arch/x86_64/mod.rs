@@ -14,6 +14,7 @@ macro_rules! compile_kernels {
             shuffles: &[],
             edge: generic::edges::shuffle,
             copy: copy::<false>,
+            swap,
             cast: generic::cast::cast_table!(cast),
             look_up: [look_up::<1>, look_up::<2>, look_up::<4>],
             streaming: Some(crate::arch::Streaming { copy: copy::<true>, sender }),
@@ -36,6 +37,15 @@ macro_rules! compile_kernels {
         unsafe fn copy<const STREAM: bool>(rows: &Rows, traffic: &mut Traffic) {
             // SAFETY: the features are those of the vector, and the caller vouches for the rows.
             unsafe { generic::rows::copy::<$vector, STREAM>(rows, traffic) }
+        }
+
+        /// # Safety
+        ///
+        /// The CPU must have these features, and the arguments must suit [`generic::rows::swap`].
+        #[target_feature(enable = $features)]
+        unsafe fn swap(runs: Grid, pairs: &[[u16; 2]], traffic: &mut Traffic) {
+            // SAFETY: the features are those of the vector, and the caller vouches for the runs.
+            unsafe { generic::rows::swap::<$vector>(runs, pairs, traffic) }
         }
 
         /// # Safety

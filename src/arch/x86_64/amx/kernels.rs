@@ -3,9 +3,9 @@
 use crate::arch::generic::patches::Patch;
 use crate::arch::setup::Saved;
 use crate::arch::x86_64::{avx2, avx512};
-use crate::arch::{Grid, Kernels, Pulse, Rows, Setup, Shuffle, Traffic};
+use crate::arch::{Grid, Kernels, Pacer, Rows, Setup, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
-use crate::tuning::BEAT_COPIED;
+use crate::tuning::TICK_COPIED;
 
 /// A patch is this many rows of [`ROW_BYTES`].
 const ROWS: usize = 32;
@@ -76,7 +76,7 @@ unsafe fn copy(rows: &Rows, mut traffic: &mut Traffic) {
         while count >= ROWS && bytes.is_multiple_of(ROW_BYTES) {
             for column in (0..bytes).step_by(ROW_BYTES) {
                 kvpack_amx_copy(from.at(0, column), from.stride, to.at(0, column), to.stride);
-                traffic.beat(ROWS * ROW_BYTES / BEAT_COPIED);
+                traffic.tick(ROWS * ROW_BYTES / TICK_COPIED);
             }
             (from, to, count) = (from.skip(ROWS), to.skip(ROWS), count - ROWS);
         }
