@@ -78,5 +78,5 @@ def test_the_first_deployment(fleet, tools, tmp_path_factory):
     assert len(LOG_LINES) == 5
     for role, line in LOG_LINES:
         # What depends on the machine and the releases.
-        pattern = re.sub(r"\d+(\\\.\d+)+|amx|avx512|direct|pinned", ".+", re.escape(line))
+        pattern = re.sub(r"\d+(\\\.\d+)+|VERSION|amx|avx512|direct|pinned", ".+", re.escape(line))
         assert re.search(pattern, servers[role].log), line
