@@ -76,10 +76,10 @@ pub const CAST_ROWS_AHEAD: usize = 2;
 
 // Keeping memory busy.
 
-/// Fewer tokens than this fill no patch, and touch too little of a tile to be worth prefetching all of it.
+/// Fewer tokens than this touch too little of a tile to be worth prefetching all of it, and are stored one by one.
 pub const FEW_TOKENS: usize = 8;
 /// A load that takes this many more cycles of the time-stamp counter than a repeat of it comes from far enough to be
-/// worth prefetching. That is more than any second-level cache takes, and less than the third of a Xeon.
+/// worth prefetching. On Emerald Rapids the second-level cache takes 14, the third 108 and memory 680.
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 pub const FAR_CYCLES: u64 = 48;
 /// While memory is found near, it is probed once in so many batches. An odd count does not always meet the same head.

@@ -1,5 +1,6 @@
 //! Packing with libxsmm's kernels, which `peers.py` has it generate.
 
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::slice;
 
@@ -22,7 +23,7 @@ pub struct Step {
 }
 
 #[repr(align(64))]
-struct Scratch([u8; TILE]);
+struct Scratch(MaybeUninit<[u8; TILE]>);
 
 /// Runs the steps on each tile of the listed blocks. With `prefetch`, each asks for a part of the next tile.
 ///
@@ -32,8 +33,8 @@ struct Scratch([u8; TILE]);
 /// scratch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn transform(steps: *const Step, step_count: usize, prefetch: bool, work: &Work) {
-    let mut scratch = Scratch([0; TILE]);
-    let scratch = scratch.0.as_mut_ptr();
+    let mut scratch = Scratch(MaybeUninit::uninit());
+    let scratch = scratch.0.as_mut_ptr().cast::<u8>();
     let mut operands = Operands { state: [null_mut(); 4], input: [null_mut(); 6], output: [null_mut(); 6] };
     let part = TILE.div_ceil(step_count);
     // SAFETY: the caller's promise; the scratch is as large as a tile.

@@ -88,10 +88,10 @@ pub fn network(spec: Spec, isa: &Isa) -> Network {
     }
     // Sixteen channels divide every head size that engines use, and narrower vectors take the others.
     // A transpose stays narrow, so that it soon comes back for the line beside each one that it wrote.
+    let vectors = if spec.sides()[1] == Pattern::TRANSPOSED { MIN_VECTORS } else { 2 * MIN_VECTORS };
     while isa.lanes > 1
-        && spec.sides()[1] != Pattern::TRANSPOSED
         && channel_bits < 4
-        && spec.size << (token_bits + channel_bits) < (2 * MIN_VECTORS) << vector_bits
+        && spec.size << (token_bits + channel_bits) < vectors << vector_bits
     {
         channel_bits += 1;
     }

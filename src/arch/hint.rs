@@ -37,7 +37,7 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
         // SAFETY: every x86-64 CPU has these instructions, and the caller vouches for the loads.
         let [_, start, loaded, reloaded] = std::array::from_fn(|step| unsafe {
             for address in addresses.into_iter().filter(|_| step > 1) {
-                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) address, options(readonly, nostack));
+                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) address.expose_provenance() as u64, options(readonly, nostack));
             }
             _mm_lfence();
             let now = _rdtsc();
@@ -87,5 +87,9 @@ pub fn opaque(mut value: usize) -> usize {
 /// The same address, likewise.
 #[inline(always)]
 pub fn opaque_address(address: *mut u8) -> *mut u8 {
-    std::ptr::with_exposed_provenance_mut(opaque(address.expose_provenance()))
+    if cfg!(miri) {
+        address
+    } else {
+        std::ptr::with_exposed_provenance_mut(opaque(address.expose_provenance()))
+    }
 }

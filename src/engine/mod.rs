@@ -15,15 +15,15 @@
 //! ```
 //!
 //! Two kinds of task go their own way: a block whose tiles lie over each other is put in order first (`regroup`), and
-//! single tokens are stored element by element (`scatter`).
+//! the very short runs of slots in a decode step are stored token by token (`scatter`).
 
 // What a plan decides.
 mod change;
 mod numbers;
-mod regrouping;
 mod route;
 mod schedule;
 mod side;
+mod swaps;
 mod ways;
 
 // The work, and what it takes.
@@ -44,7 +44,7 @@ mod steps;
 
 pub use change::Change;
 pub use mover::Mover;
-pub use regrouping::Regrouping;
 pub use route::{Cut, Route};
 pub use scratch::Scratch;
+pub use swaps::Regrouping;
 pub use task::{Block, Slots, Store, Task, Tile};

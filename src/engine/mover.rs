@@ -31,11 +31,11 @@ impl<'a> Mover<'a> {
     /// touch until a task has settled. A tile that is restored must have been saved to the same rows, with no task since
     /// but others that save to other rows, or restore.
     pub unsafe fn push(&mut self, task: Task<'a>) {
-        if self.pending.is_none() {
+        // No work comes before a job's first batch to prefetch it along the way, so that is done at once.
+        if let Some(heads) = self.pending.is_none().then(|| task.batches().next()).flatten() {
             // SAFETY: the caller vouches for the task.
-            unsafe { self.prefetch(&task, &task, 0..task.batches().1) };
-            // Nothing runs before the first batch.
-            self.worker.traffic.finish_prefetching();
+            unsafe { self.prefetch(&task, &task, heads) };
+            self.worker.traffic.prefetch_now();
         }
         self.run_pending(Some(&task));
         self.pending = Some(task);
@@ -48,18 +48,19 @@ impl<'a> Mover<'a> {
 
     fn run_pending(&mut self, next: Option<&Task>) {
         let Some(task) = &self.pending.take() else { return };
-        let (heads, size) = task.batches();
-        let batch = |first: usize| first..heads.min(first + size);
-        for first in (0..heads).step_by(size) {
+        let mut batches = task.batches().peekable();
+        while let Some(batch) = batches.next() {
             self.worker.traffic.prefetcher.stop();
+            let upcoming = match batches.peek() {
+                Some(batch) => Some((task, batch.clone())),
+                None => next.and_then(|next| Some((next, next.batches().next()?))),
+            };
             // SAFETY: the caller of `push` vouched for both tasks.
             unsafe {
-                if first + size < heads {
-                    self.prefetch(task, task, batch(first + size));
-                } else if let Some(next) = next {
-                    self.prefetch(task, next, 0..next.batches().1);
+                if let Some((next, heads)) = upcoming {
+                    self.prefetch(task, next, heads);
                 }
-                self.run(task, batch(first));
+                self.run(task, batch);
             }
         }
         if let Task::OutOfPlace { store: Store::Settled, .. } = task {
@@ -83,7 +84,8 @@ impl<'a> Mover<'a> {
             },
             later => later.map(|batches| batches - 1),
         };
-        if self.until_probe.is_none() {
+        // In a test the data is near, and what is checked should not depend on that.
+        if self.until_probe.is_none() || cfg!(debug_assertions) {
             let traffic = &mut self.worker.traffic;
             prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
             let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });

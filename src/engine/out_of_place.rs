@@ -3,7 +3,7 @@
 //! ```text
 //! if the tile is whole and has a schedule: follow it
 //! else for each half:
-//!     if the job is small: gather it, unless the source's rows will do, and emit it
+//!     if it goes through the caches: gather it, unless the source's rows will do, and emit it
 //!     else if a kernel can stream it: the same, with that kernel
 //!     else: emit it into a stage, which is drained while the next half is moved
 //! ```

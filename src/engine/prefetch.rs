@@ -34,7 +34,9 @@ pub fn wanted(task: &Task, heads: Range<usize>, mut want: impl FnMut(Runs)) {
     }
     for segment in tile.segments().take(if reads { PREFETCH_RUNS } else { 0 }) {
         let start = |half| tile.source_start(half, segment.block);
-        tiles(&route.from, &route.source, start, segment.tokens, heads, &mut want);
+        tiles(&route.from, &route.source, start, segment.tokens, heads, &mut |runs| {
+            want(within(tile.source, runs))
+        });
     }
     // A few tokens of a packed tile are spread over too many lines.
     if writes_cached && (!route.to.is_packed() || 2 * tile.tokens.len() >= tile.cut.tokens) {
@@ -44,9 +46,20 @@ pub fn wanted(task: &Task, heads: Range<usize>, mut want: impl FnMut(Runs)) {
             |half| tile.destination_start(half),
             tile.tokens.clone(),
             heads,
-            &mut want,
+            &mut |runs| want(within(tile.destination, runs)),
         );
     }
+}
+
+/// A probe loads from what is wanted, so debug builds check it.
+fn within(buffers: [*mut [u8]; 2], runs: Runs) -> Runs {
+    let end = || runs.start.addr() + (runs.count - 1) * runs.stride + runs.len;
+    debug_assert!(
+        buffers
+            .iter()
+            .any(|buffer| buffer.addr() <= runs.start.addr() && end() <= buffer.addr() + buffer.len())
+    );
+    runs
 }
 
 /// Names `tokens` of a tile, and of those after it: `heads` in all.

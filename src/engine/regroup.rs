@@ -1,6 +1,6 @@
 //! A block whose tiles lie over each other's sources, as when small blocks are joined or token-major ones packed.
 //!
-//! The fast way needs no more scratch than a tile does, and brings each line to the first-level cache twice at most:
+//! The fast way needs no more scratch than a tile does:
 //!
 //! ```text
 //! for each tile of the destination:
@@ -8,7 +8,8 @@
 //!     pack it there, by its schedule
 //! ```
 //!
-//! That takes fused, plain rows and a tile with a schedule. The general way saves every tile, and then restores them.
+//! It takes fused, plain rows of whole cache lines, and a tile with a schedule: `swaps` has the rules. The general way
+//! saves every tile of the block to scratch, and then restores them all.
 
 use super::task::Block;
 use super::worker::Worker;

@@ -122,7 +122,7 @@ impl Route {
         self.to.shape().row() * self.to.dtype().size()
     }
 
-    /// The size of one block of the larger size, which is the scratch that regrouping it needs.
+    /// The size of one block of the larger size, which is the scratch that regrouping needs without swaps.
     pub fn block_bytes(&self) -> usize {
         self.larger_block_size() * self.to.shape().heads * self.token_bytes()
     }

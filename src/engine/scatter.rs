@@ -40,6 +40,7 @@ impl Worker<'_> {
                         None => unsafe { self.gather_to(&tile.head(head), half, half.into()) },
                     };
                     let start = starts[half].wrapping_add(head * heads[half]);
+                    debug_assert_eq!(start, tile.head(head).destination_start(half));
                     for (row, token) in tile.tokens.clone().enumerate() {
                         let to = side.token(start, token);
                         let next = if head + 1 < slots.heads {
@@ -48,7 +49,7 @@ impl Worker<'_> {
                             next_run[half]
                         };
                         // SAFETY: the row is the source's or a stage's, and the token is in this head's tile.
-                        unsafe { scatters[half].write(rows.at(row, 0), to, next) };
+                        unsafe { scatters[half].write(rows.at(row, 0), to, next, row > 0) };
                     }
                 }
             }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::regrouping::Regrouping;
 use super::route::{Cut, Route};
+use super::swaps::Regrouping;
 use crate::arch::{Grid, Runs};
 use crate::format::{Format, Half, Shape};
 use crate::request::{Fill, Moves, Tokens};
@@ -89,13 +89,17 @@ pub(super) struct Segment {
 }
 
 impl<'a> Task<'a> {
-    /// Its heads, and how many of them are run, and prefetched, at a time. A task that is not cut up counts as one.
-    pub(super) fn batches(&self) -> (usize, usize) {
-        let (Self::InPlace { first, heads } | Self::OutOfPlace { first, heads, .. }) = self else {
-            return (1, 1);
+    /// Its heads, in the batches that are run and prefetched together. A task that is not cut up is one batch.
+    pub(super) fn batches(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (heads, size) = match self {
+            Self::InPlace { first, heads } | Self::OutOfPlace { first, heads, .. } => {
+                let row_bytes = first.route.from.shape().row() * first.route.from.dtype().size();
+                (*heads, (BATCH_BYTES / row_bytes / first.tokens.len()).clamp(1, BATCH_HEADS))
+            }
+            _ => (1, 1),
         };
-        let row_bytes = first.route.from.shape().row() * first.route.from.dtype().size();
-        (*heads, (BATCH_BYTES / row_bytes / first.tokens.len()).clamp(1, BATCH_HEADS).min(*heads))
+        let after = move |start: usize| (start < heads).then(|| start..heads.min(start + size));
+        std::iter::successors(after(0), move |batch| after(batch.end))
     }
 
     pub(super) fn route(&self) -> &'a Route {
@@ -165,7 +169,7 @@ impl Tile<'_> {
     }
 }
 
-/// Every pointer into a cache is made here, and kernels stay within the tile that it starts.
+/// Where a tile's keys or values start. Kernels stay within the tile.
 pub(super) fn start(format: &Format, buffers: Buffers, half: Half, block: usize, head: usize) -> *mut u8 {
     let (offset, size, shape) = (format.tile_start(half, block, head), format.dtype().size(), format.shape());
     debug_assert!(block < shape.blocks && head < shape.heads, "tile ({block}, {head}) is not in {shape:?}");
@@ -190,6 +194,10 @@ impl<'a> Block<'a> {
         let (spans, size) = (&self.regrouping.spans, self.route.to.dtype().size());
         spans[..1 + usize::from(spans[0] != spans[1])].iter().map(move |span| {
             let offset = (span.start + self.block * span.stride) * size;
+            debug_assert!(
+                offset + span.len * size <= self.cache[span.buffer].len(),
+                "a block leaves its buffer"
+            );
             Runs::single(self.cache[span.buffer].cast::<u8>().wrapping_add(offset), span.len * size)
         })
     }

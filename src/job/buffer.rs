@@ -123,8 +123,8 @@ impl<'a> Buffer<'a> {
     ///
     /// Each pointer and length must lie within one allocation. For the buffer's lifetime, the elements of the
     /// format that it is used with must be readable, and those in the requested blocks must be initialised and
-    /// written by nothing else. A side that is listed by slots uses only those slots. Buffers of one job may
-    /// interleave: the job checks them for overlap.
+    /// written by nothing else. A side that is listed by slots uses the values of only those slots. Buffers of one
+    /// job may interleave: the job checks them for overlap.
     pub unsafe fn from_raw(keys: *const [u8], values: Option<*const [u8]>) -> Self {
         Self(Memory::raw(keys.cast_mut(), values.map(|values| values.cast_mut())), PhantomData)
     }

@@ -9,8 +9,11 @@ use kvpack_model::{Cache, Case, Form, List, Target, buffer, buffer_mut};
 
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn(Backend)> =
-    named![scratch_is_small_and_kept, scratch_does_not_grow_with_the_tokens];
+pub const TESTS: Tests<fn(Backend)> = named![
+    scratch_is_small_and_kept,
+    joining_blocks_takes_the_scratch_of_a_tile,
+    scratch_does_not_grow_with_the_tokens
+];
 pub const JOB_TESTS: Tests<fn()> = named![
     what_cannot_be_allocated_is_refused_before_any_write,
     pieces_without_memory_share_the_jobs_scratch,
@@ -141,6 +144,7 @@ fn situations(tokens: usize, heads: usize, dim: usize) -> Vec<(&'static str, Cas
         ("source slots", Case::new(amx, plain, shifted), 2 * tile),
         ("token-major in place", in_place(token_major, amx), heads * tile),
         ("small blocks in place", in_place(small_blocks, amx), heads * tile),
+        ("unpack to token-major in place", in_place(amx, token_major), heads * tile),
     ]
 }
 
@@ -151,6 +155,15 @@ fn scratch_is_small_and_kept(backend: Backend) {
         assert!(!case.in_place || first.allocations > 0, "{name}: the scratch was not counted");
         assert_eq!(second, UNUSED, "{name}");
     }
+}
+
+fn joining_blocks_takes_the_scratch_of_a_tile(backend: Backend) {
+    let large = Shape::unpaged(128, 8, 64);
+    let small = Cache::fused(Bf16, Shape { blocks: 8, block_size: 16, ..large });
+    let case = Case::new(small, Cache::fused(Bf16, large).with_layout(Layout::Vec), Target::Blocks(vec![0]));
+    // The reference saves the whole block.
+    let tiles = if backend == Backend::Scalar { 8 } else { 1 };
+    assert_eq!(usage::<1>(&Case { in_place: true, ..case }, backend)[0].peak_bytes, tiles * 128 * 128 * 2);
 }
 
 fn scratch_does_not_grow_with_the_tokens(backend: Backend) {

@@ -1,6 +1,6 @@
 //! The bytes that vLLM itself wrote.
 
-use kvpack::{Backend, DType, Element, Format, Layout, Order, Plan, Request, Shape, half};
+use kvpack::{Backend, DType, Element, Format, Layout, Order, Plan, Request, Shape, Tokens, half};
 use kvpack_model::splitmix64;
 use safetensors::SafeTensors;
 use sha2::{Digest, Sha256};
@@ -82,6 +82,8 @@ impl Expected<'_> {
         assert_eq!(sha256(&packed), self.digest, "in place: {self:?}");
         assert!(same_bits(&self.out_of_place(&pack, &plain), &packed), "out of place: {self:?}");
         assert!(same_bits(&self.out_of_place(&unpack, &packed), &plain), "unpacking out of place: {self:?}");
+        assert!(same_bits(&self.token_by_token(&pack, &plain), &packed), "token by token: {self:?}");
+        assert!(same_bits(&self.regrouped(&pack, &plain), &packed), "from token-major: {self:?}");
         unpack.run_in_place(&mut packed, self.ids).unwrap();
         assert!(same_bits(&packed, &plain), "unpacking in place: {self:?}");
     }
@@ -91,6 +93,24 @@ impl Expected<'_> {
         let packed = plain.with_layout(self.layout).unwrap();
         [(plain, packed), (packed, plain)]
             .map(|(from, to)| Plan::builder(from, to).backend(backend).build().unwrap())
+    }
+
+    /// Writes the slots last first, so that each is a run of its own, as in a decode step.
+    fn token_by_token<T: Element>(&self, pack: &Plan, plain: &[T]) -> Vec<T> {
+        let (mut cache, size) = (plain.to_vec(), self.shape.block_size);
+        let slots = Vec::from_iter(self.ids.iter().flat_map(|id| (id * size..(id + 1) * size).rev()));
+        pack.run(plain, &mut cache, Request::between(Tokens::slots(&slots), Tokens::slots(&slots))).unwrap();
+        cache
+    }
+
+    /// Packs in place, once the listed blocks have been made token-major.
+    fn regrouped<T: Element>(&self, pack: &Plan, plain: &[T]) -> Vec<T> {
+        let token_major = Format::fused(T::DTYPE, self.shape, Order::TokenMajor).unwrap();
+        let plan = |from, to| Plan::builder(from, to).backend(pack.backend()).build().unwrap();
+        let mut cache = plain.to_vec();
+        plan(*pack.source(), token_major).run(plain, &mut cache, self.ids).unwrap();
+        plan(token_major, *pack.destination()).run_in_place(&mut cache, self.ids).unwrap();
+        cache
     }
 
     /// Runs into a copy of `source` whose listed blocks have been wiped.

@@ -182,12 +182,13 @@ fn regrouping(backend: Backend) {
 /// Rows are swapped in pairs where there are as many small blocks as heads, and otherwise around longer cycles.
 fn joining_blocks(backend: Backend) {
     for (small, large, heads) in [(16, 128, 8), (16, 64, 3), (32, 32, 5)] {
-        let shape = Shape::unpaged(large, heads, 32);
+        let shape = Shape { blocks: 2, ..Shape::unpaged(large, heads, 32) };
         for (order, layout) in [(Order::HeadMajor, Layout::Vec), (Order::TokenMajor, Layout::Amx)] {
-            let shape_before = Shape { blocks: large / small, block_size: small, ..shape };
+            let shape_before = Shape { blocks: 2 * large / small, block_size: small, ..shape };
             let plain = Cache { form: Form::Fused(order), ..Cache::fused(Bf16, shape_before) };
-            let case = first_block(plain, Cache::fused(Bf16, shape).with_layout(layout));
-            for tokens in [None, Some(large - 21)] {
+            let case =
+                Case::new(plain, Cache::fused(Bf16, shape).with_layout(layout), Target::Blocks(vec![1, 0]));
+            for tokens in [None, Some(2 * large - 21)] {
                 at_both_ends(backend, &Case { in_place: true, tokens, ..case.clone() });
             }
         }

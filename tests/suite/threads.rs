@@ -121,6 +121,11 @@ fn calls_may_share_a_block_by_slots() {
             scope.spawn(|| write((0..21).collect(), 1));
             write((21..50).collect(), 2);
         });
+        // As in a decode step, where no two slots are neighbours.
+        thread::scope(|scope| {
+            scope.spawn(|| write((0..64).step_by(2).collect(), 1));
+            write((1..64).step_by(2).collect(), 2);
+        });
     }
 }
 

@@ -71,6 +71,7 @@ impl Case {
             dtypes(r, Bf16, F8E4M3);
         }),
         case("slots-50", |r| slots(r, 50)),
+        case("slots-4", |r| slots(r, 4)),
         case("slots-1", |r| slots(r, 1)),
         case("decode-step", |r| {
             slots(r, 32);

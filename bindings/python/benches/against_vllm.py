@@ -195,7 +195,7 @@ def race_peers(
             if error.__cause__:
                 print(error.__cause__, file=sys.stderr)
             continue
-        heat = partial(race, layers=layers[:HEAT_LAYERS], draw=draw, rounds=min(rounds, 5))
+        heat = partial(race, layers=layers[:HEAT_LAYERS], draw=draw, rounds=-(-rounds // 2))
         rows[name]["way"], runs[name] = peers.fastest(ways, heat)
     times, moved = race(runs, layers, draw, rounds), len(layers) * blocks * block.nbytes
     for name, time in times.items():

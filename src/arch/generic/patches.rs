@@ -68,7 +68,7 @@ unsafe fn each_patch<P: Patch, const STREAM: bool>(area: &Area, mut pacer: impl 
     // A patch is whole panels or groups wide, so each is as far from the last.
     let (strides, elements) = P::PATTERN.locate(0, P::CHANNELS);
     let step = strides * packed.stride + elements * P::SIZE;
-    // Then the patches of the next tokens write the lines beside those of this one.
+    // A transposing patch writes one line of each channel. Doing the patch below it next streams the neighbouring lines.
     let pairs = STREAM && P::PATTERN == Pattern::TRANSPOSED && rows.stride <= MAX_PAIRED_STRIDE;
     let mut token = start;
     while token < end {

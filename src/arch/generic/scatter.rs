@@ -45,16 +45,17 @@ impl Scatter {
         }
     }
 
-    /// Writes `row` to the token whose first element is at `to`, and prefetches the one at `next`.
+    /// Writes `row` to the token whose first element is at `to`, and prefetches the one at `next`. A token that
+    /// `follows` its neighbour leaves out the lines that the two are likely to share.
     ///
     /// # Safety
     ///
     /// The row must be readable, and apart from it the token's elements must be writable.
     #[inline]
-    pub unsafe fn write(&self, row: *const u8, to: *mut u8, next: *const u8) {
+    pub unsafe fn write(&self, row: *const u8, to: *mut u8, next: *const u8, follows: bool) {
         // Where each unit has a line of its own, a prefetch beside each store is a tenth faster than all of them first.
-        let beside = (self.spacing >= LINE).then_some(next);
-        if beside.is_none() {
+        let beside = (self.spacing >= LINE && !follows).then_some(next);
+        if self.spacing < LINE {
             self.prefetch(next);
         }
         // SAFETY: the caller vouches for the row and the token, and each arm moves units of their size.

@@ -4,9 +4,9 @@
 //! writes of other tiles are therefore woven into every kernel's loop:
 //!
 //! ```text
-//! for each task:
-//!     start prefetching the next task's memory
-//!     for each small, even amount of the task's work (a tick):
+//! for each batch of tiles:
+//!     start prefetching the next batch, if the engine wants that
+//!     for each small, even amount of this batch's work (a tick):
 //!         do that work
 //!         prefetch the next few lines
 //!         stream out the next few lines of the last result, if it waits in scratch
@@ -14,7 +14,7 @@
 //!
 //! The rest is optimisation:
 //!
-//! - Tasks resemble their neighbours, so "few" is chosen to finish in as many ticks as the last task took.
+//! - Batches resemble their neighbours, so "few" is chosen to finish in as many ticks as the last one took.
 //! - Each run of memory is prefetched as several sections side by side, which the hardware then follows by itself.
 //! - A kernel that will only prefetch on through one run gets a copy of the position, which stays in registers.
 
@@ -24,8 +24,8 @@ mod prefetcher;
 
 use super::generic::Vector;
 use super::hint::{opaque, prefetch, prefetch_tries};
-use super::{Runs, Sender};
-use crate::tuning::{DRAIN_BYTES, DRAIN_TICKS};
+use super::{LINE, Runs, Sender};
+use crate::tuning::{BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS};
 use drain::Drain;
 use prefetcher::{Prefetcher, Sections};
 
@@ -70,11 +70,9 @@ impl Traffic {
         self.prefetcher.start(self.ticks - std::mem::replace(&mut self.started[0], self.ticks), most_rounds);
     }
 
-    /// Asks at once for all that has been started on.
-    pub fn finish_prefetching(&mut self) {
-        while !self.prefetcher.is_idle() {
-            self.prefetcher.tick(1, prefetch);
-        }
+    /// Asks at once for what has been started on, up to about a batch's source and destination.
+    pub fn prefetch_now(&mut self) {
+        self.prefetcher.tick(2 * BATCH_BYTES / (LINE * PREFETCH_SECTIONS), prefetch);
     }
 
     /// Starts streaming `stage`, which holds the runs without their gaps, to `to`.

@@ -55,10 +55,6 @@ impl Prefetcher {
         Self { sections, cursor, tries, queue: [(Runs::NONE, 0); PREFETCH_RUNS], waiting: 0 }
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.sections.pace == 0
-    }
-
     /// Gives up on what has not been prefetched yet.
     pub fn stop(&mut self) {
         (self.sections.pace, self.waiting) = (0, 0);

@@ -3,11 +3,11 @@
 mod caches;
 mod requests;
 
-use kvpack::{Cast, DType, Layout, Rotary, Shape, Stores};
+use kvpack::{Cast, DType, Layout, Order, Rotary, Shape, Stores};
 
 use crate::cache::size;
 use crate::choices::Choices;
-use crate::{Cache, Case, List, NARROW, Placement, Runner, Target, Values, WIDE};
+use crate::{Cache, Case, Form, List, NARROW, Placement, Runner, Target, Values, WIDE};
 
 /// A kind of valid call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,18 +147,31 @@ fn in_place(choices: &mut Choices, family: Family) -> Case {
 }
 
 fn regrouped(choices: &mut Choices) -> Case {
-    let (dtypes, cast) = dtypes(choices, true);
+    // The usual hand-off has a fast way of its own, which chance alone would seldom find.
+    let is_usual = choices.one_in(3);
+    let (dtypes, cast) = if is_usual { ([DType::Bf16; 2], None) } else { dtypes(choices, true) };
     let large = caches::shape(choices);
     let ratios: Vec<_> =
         [1, 2, 3, 4, 8].into_iter().filter(|&n| large.block_size.is_multiple_of(n)).collect();
     let ratio = choices.pick(&ratios);
     let small = Shape { blocks: large.blocks * ratio, block_size: large.block_size / ratio, ..large };
-    let shapes = choices.pick(&[[small, large], [large, small]]);
-    let forms = caches::forms_sharing_blocks(choices, large);
+    let (shapes, forms) = match is_usual {
+        true => (
+            [small, large],
+            [choices.pick(&[Order::HeadMajor, Order::TokenMajor]), Order::HeadMajor].map(Form::Fused),
+        ),
+        false => {
+            (choices.pick(&[[small, large], [large, small]]), caches::forms_sharing_blocks(choices, large))
+        }
+    };
     let [source, destination] = [0, 1].map(|side| {
         let plain =
             Cache { dtype: dtypes[side], shape: shapes[side], form: forms[side], layout: Layout::Plain };
-        plain.with_layout(caches::layout(choices, plain, 2 - side))
+        if is_usual && side == 0 {
+            plain
+        } else {
+            plain.with_layout(caches::layout(choices, plain, 2 - side))
+        }
     });
     let (target, tokens) = requests::listed(choices, large);
     Case { in_place: true, cast, tokens, ..Case::new(source, destination, target) }

@@ -38,15 +38,15 @@ impl Regrouping {
 impl Swaps {
     fn new(route: &Route) -> Option<Self> {
         let Route { from, to, .. } = route;
-        let (shape @ Shape { heads, block_size, .. }, small) = (to.shape(), from.shape().block_size);
+        let (shape @ Shape { heads, block_size, .. }, source_block) = (to.shape(), from.shape().block_size);
         let (row, source) = (shape.row(), from.strides(Half::Keys));
-        let tokens = if source.token == row { small } else { 1 };
-        let (bytes, in_a_tile) = (tokens * route.token_bytes(), block_size / tokens);
-        let takes_rows = !from.is_packed() && from.is_fused() && to.is_fused() && small <= block_size;
+        let run_tokens = if source.token == row { source_block } else { 1 };
+        let (bytes, runs_in_a_tile) = (run_tokens * route.token_bytes(), block_size / run_tokens);
+        let takes_rows = !from.is_packed() && from.is_fused() && to.is_fused() && source_block <= block_size;
         if !takes_rows
             || !route.change.only_moves()
             || !bytes.is_multiple_of(LINE)
-            || heads * in_a_tile > MOST_SWAPPED
+            || heads * runs_in_a_tile > MOST_SWAPPED
         {
             return None;
         }
@@ -63,16 +63,17 @@ impl Swaps {
 
         // Where the run that belongs at each place comes from.
         let origin = |place: usize| {
-            let (head, token) = (place / in_a_tile, place % in_a_tile * tokens);
-            (token / small * source.block + head * source.head + token % small * source.token)
-                / (tokens * row)
+            let (head, token) = (place / runs_in_a_tile, place % runs_in_a_tile * run_tokens);
+            (token / source_block * source.block + head * source.head + token % source_block * source.token)
+                / (run_tokens * row)
         };
-        let (mut pairs, mut is_filled) = (vec![Vec::new(); heads], vec![false; heads * in_a_tile]);
+        let (mut pairs, mut is_filled) = (vec![Vec::new(); heads], vec![false; heads * runs_in_a_tile]);
         for first in 0..is_filled.len() {
-            // Around a whole cycle, so that the run which is handed on stays in the first-level cache.
+            // A cycle is closed from its lowest place, so no tile is touched again once it is packed. The run that is
+            // handed on around it stays in the first-level cache.
             let mut place = first;
             while !std::mem::replace(&mut is_filled[place], true) && origin(place) != first {
-                pairs[first / in_a_tile].push([place, origin(place)].map(|run| run as u16));
+                pairs[first / runs_in_a_tile].push([place, origin(place)].map(|run| run as u16));
                 place = origin(place);
             }
         }
