@@ -12,3 +12,16 @@ supported_vllm() {
     python3 -c 'import runpy, sys; print(*(f"{each}.0" for each in runpy.run_path(sys.argv[1])["TESTED"]))' \
         bindings/python/python/kvpack/vllm/_adapter/releases.py
 }
+
+readonly other_targets=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc)
+
+# Puts a Rust on the PATH that can build for those. Where rustup cannot add them it is conda-forge's, and the oldest
+# that the crate supports, so that is checked too.
+use_rust_for_other_targets() {
+    rustup target add "${other_targets[@]}" 2>/dev/null && return
+    local oldest prefix libraries=("${other_targets[@]/#/rust-std-}")
+    oldest=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    prefix=$PWD/target/rust-$oldest
+    [[ -d $prefix ]] || micromamba create -y -q -p "$prefix" -c conda-forge "rust=$oldest" "${libraries[@]/%/=$oldest}"
+    export PATH=$prefix/bin:$PATH
+}

@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
-"""Draws the README's chart from the last run of `against_vllm.py` in a machine's record."""
+"""Draws one of the README's charts from a machine's record: its last run of peers or of the first token."""
 
 import argparse
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,61 +14,94 @@ Row = dict[str, Any]
 
 # Mid tones on no background, so that one file reads on light and dark pages.
 INK, ACCENT = "#747f8b", "#3183e0"
-ENTRANTS = {
-    "vllm": ("vLLM's packer", f'fill="{INK}"'),
-    "torch": ("torch's permute", f'fill="{INK}"'),
-    "libxsmm": ("libxsmm", f'fill="{INK}"'),
-    "kvpack": ("kvpack", f'fill="{ACCENT}"'),
-    "floor": ("memory floor", f'fill="none" stroke="{INK}"'),
-}
-# In pixels: the column of names, a layout's panel, its longest bar, the first bar's top, and a row.
-NAMES, PANEL, LONGEST, TOP, ROW = 120, 300, 240, 80, 26
+PEER, OURS, FLOOR = f'fill="{INK}"', f'fill="{ACCENT}"', f'fill="none" stroke="{INK}"'
+# In pixels: the whole, the column of names, the room after a panel's longest bar, the first bar's top, and a row.
+WIDTH, NAMES, LABEL, TOP, ROW = 800, 160, 60, 80, 26
 
 
-def last_run(record: str) -> tuple[Row, list[Row]]:
+@dataclass
+class Chart:
+    title: str
+    subtitle: str
+    paints: dict[str, str]
+    """The name of each bar, from the top, and how it is painted."""
+    panels: dict[str, dict[str, float | str]]
+    """For each panel and name, a figure or why there is none."""
+    decimals: int
+
+
+def peers(header: Row, rows: list[Row]) -> Chart:
+    names = {"vllm": "vLLM's packer", "torch": "torch's permute", "floor": "memory floor"}
+    panels: dict[str, dict[str, float | str]] = defaultdict(dict)
+    for row in rows:
+        figure = f"skipped: {row['skipped']}" if "skipped" in row else row["gb_per_s"]
+        panels[f"{row['layout']} layout"][names.get(row["entrant"], row["entrant"])] = figure
+    job = next(row for row in rows if row["entrant"] == "kvpack")
+    return Chart(
+        f"Packing {job['tokens']:,} tokens ({job['bytes'] >> 20:,} MiB) in place, in GB/s (longer is better)",
+        f"One thread of {header['cpu']}, kvpack's {header['backend']} backend, vLLM {header['vllm']}",
+        {names["vllm"]: PEER, names["torch"]: PEER, "libxsmm": PEER, "kvpack": OURS, names["floor"]: FLOOR},
+        panels,
+        decimals=1,
+    )
+
+
+def first_token(header: Row, rows: list[Row]) -> Chart:
+    floor = "the GPU alone"
+    panels: dict[str, dict[str, float | str]] = defaultdict(dict)
+    for row in rows:
+        alone = min(each["gpu_alone_ms"] for each in rows if each["tokens"] == row["tokens"])
+        panels[f"{row['tokens']:,}-token prompt"] |= {row["servers"]: row["ms"], floor: alone}
+    return Chart(
+        "Time to the first token, in milliseconds (shorter is better)",
+        f"Prefill on an {header['gpu']}, decode on {header['cpu']}, vLLM {header['vllm']}",
+        {row["servers"]: OURS if "kvpack" in row["servers"] else PEER for row in rows} | {floor: FLOOR},
+        panels,
+        decimals=0,
+    )
+
+
+def last_chart(record: str) -> Chart:
     """A run is a header, which has no case or step, and then its rows."""
     runs: list[tuple[Row, list[Row]]] = []
     for line in map(json.loads, record.splitlines()):
         if not line.keys() & {"case", "step"}:
             runs.append((line, []))
-        elif runs and line.get("case") == "peers":
+        elif runs and (line.get("case") == "peers" or line.get("step") == "first token"):
             runs[-1][1].append(line)
     for header, rows in reversed(runs):
         if rows:
-            return header, rows
-    raise ValueError("it has no run with peers")
+            return (peers if "case" in rows[0] else first_token)(header, rows)
+    raise ValueError("it has no run with peers or with the first token")
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words, quote=False)}</text>'.replace(" >", ">", 1)
 
 
-def draw(header: Row, rows: list[Row]) -> Iterator[str]:
-    layouts = list(dict.fromkeys(row["layout"] for row in rows))
-    fastest = max(rows, key=lambda row: row.get("gb_per_s", 0))
-    width, height = NAMES + PANEL * len(layouts), TOP + ROW * len(ENTRANTS)
+def draw(chart: Chart) -> Iterator[str]:
+    height, panel_width = TOP + ROW * len(chart.paints), (WIDTH - NAMES) // len(chart.panels)
+    largest = max(each for bars in chart.panels.values() for each in bars.values() if not isinstance(each, str))
     bold = 'font-weight="bold"'
-    emphasis = {"kvpack": f'{bold} fill="{ACCENT}"'}
-    job = f"{fastest['tokens']:,} tokens ({fastest['bytes'] >> 20:,} MiB)"
     yield (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="14" fill="{INK}">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+        f'viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="14" fill="{INK}">'
     )
-    yield text(0, 16, f"Packing {job} in place on one thread, in GB/s", f'{bold} font-size="16"')
-    yield text(0, 38, f"{header['cpu']}, kvpack's {header['backend']} backend, vLLM {header['vllm']}")
-    for index, layout in enumerate(layouts):
-        yield text(NAMES + index * PANEL, TOP - 10, f"{layout} layout", bold)
-    for index, (entrant, (name, _)) in enumerate(ENTRANTS.items()):
-        yield text(0, TOP + index * ROW + 14, name, emphasis.get(entrant, ""))
-    for row in rows:
-        entrant = row["entrant"]
-        x, y = NAMES + layouts.index(row["layout"]) * PANEL, TOP + list(ENTRANTS).index(entrant) * ROW
-        if "skipped" in row:
-            yield text(x, y + 14, f"skipped: {row['skipped']}", 'font-size="12" font-style="italic"')
-            continue
-        length = LONGEST * row["gb_per_s"] / fastest["gb_per_s"]
-        yield f'<rect x="{x}" y="{y}" width="{length:.1f}" height="18" rx="2" {ENTRANTS[entrant][1]}/>'
-        yield text(x + length + 6, y + 14, f"{row['gb_per_s']:.1f}", emphasis.get(entrant, ""))
+    yield text(0, 16, chart.title, f'{bold} font-size="16"')
+    yield text(0, 38, chart.subtitle)
+    for column, panel in enumerate(chart.panels):
+        yield text(NAMES + column * panel_width, TOP - 10, panel, bold)
+    for index, (name, paint) in enumerate(chart.paints.items()):
+        y, emphasis = TOP + index * ROW, OURS if paint == OURS else ""
+        yield text(0, y + 14, name, emphasis)
+        for column, bars in enumerate(chart.panels.values()):
+            x, figure = NAMES + column * panel_width, bars[name]
+            if isinstance(figure, str):
+                yield text(x, y + 14, figure, 'font-size="12" font-style="italic"')
+                continue
+            length = (panel_width - LABEL) * figure / largest
+            yield f'<rect x="{x}" y="{y}" width="{length:.1f}" height="18" rx="2" {paint}/>'
+            yield text(x + length + 6, y + 14, f"{figure:,.{chart.decimals}f}", emphasis)
     yield "</svg>\n"
 
 
@@ -76,7 +111,7 @@ def main() -> None:
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
     try:
-        args.chart.write_text("\n".join(draw(*last_run(args.record.read_text()))))
+        args.chart.write_text("\n".join(draw(last_chart(args.record.read_text()))))
     except KeyError as error:
         parser.error(f"cannot draw {args.record}: it has no field {error}")
     except (OSError, ValueError) as error:

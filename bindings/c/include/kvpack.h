@@ -418,7 +418,7 @@ const char *kvpack_last_error(void);
 // Checks that the library has all that a header declares. Pass KVPACK_ABI_MAJOR and KVPACK_ABI_MINOR.
 KVPACK_MUST_USE enum kvpack_status kvpack_check_abi(uint32_t major, uint32_t minor);
 
-// The library's release, such as "0.1.0". The text lasts for ever.
+// The library's release, as "MAJOR.MINOR.PATCH". The text lasts for ever.
 const char *kvpack_version(void);
 
 #ifdef __cplusplus

@@ -25,7 +25,7 @@ pub extern "C" fn kvpack_check_abi(major: u32, minor: u32) -> kvpack_status {
     })
 }
 
-/// The library's release, such as "0.1.0". The text lasts for ever.
+/// The library's release, as "MAJOR.MINOR.PATCH". The text lasts for ever.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvpack_version() -> *const c_char {
     permanent(env!("CARGO_PKG_VERSION"))

@@ -11,6 +11,7 @@ shapes are the same, so without the reordering the server takes the cache and an
 import argparse
 import contextlib
 import json
+import re
 import socket
 import struct
 import subprocess
@@ -30,15 +31,17 @@ import kvpack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of Portugal?"
-# The magic number and the version of the slot file that `slot_file` writes.
-HEADER = struct.pack("<II", 0x67677371, 2)
 GGML_F16 = 1
 
 Post = Callable[[str, dict[str, Any]], Any]
 
 
-def slot_file(tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] | None) -> bytes:
-    """A slot as llama.cpp saves it with flash attention: each layer's keys, then each layer's values."""
+def slot_file(tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] | None, sample: bytes) -> bytes:
+    """A slot as llama.cpp saves it with flash attention: each layer's keys, then each layer's values.
+
+    The file's version, and the cache's settings that newer versions put before the first layer, are those of
+    `sample`, which is any slot that the same server has saved.
+    """
     keys, values = [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
     _, heads, count, dim = keys[0].shape
     rows = torch.empty(2, len(keys), count, heads, dim, dtype=torch.float16)
@@ -49,12 +52,13 @@ def slot_file(tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] |
         cast="round",
         rotary=rotary,
     )
-    parts = [HEADER, struct.pack(f"<I{count}i", count, *tokens), struct.pack("<II", 1, count)]
+    layer_count, layer_start = struct.pack("<II", 0, len(keys)), struct.pack("<iQ", GGML_F16, rows[0, 0, 0].nbytes)
+    settings = re.search(re.escape(layer_count) + b".{0,64}?(?=%b)" % re.escape(layer_start), sample, re.DOTALL)
+    if not settings:
+        sys.exit("this llama.cpp's slot files do not hold each layer as rows of f16")
+    parts = [sample[:8], struct.pack(f"<I{count}i", count, *tokens), struct.pack("<II", 1, count)]
     parts += [struct.pack("<iIi", position, 1, 0) for position in range(count)]
-    parts.append(struct.pack("<II", 0, len(keys)))
-    for layer in rows.flatten(0, 1):
-        parts += [struct.pack("<iQ", GGML_F16, layer[0].nbytes), layer.numpy().tobytes()]
-    return b"".join(parts)
+    return b"".join([*parts, settings[0], *(layer_start + layer.numpy().tobytes() for layer in rows.flatten(0, 1))])
 
 
 def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
@@ -134,14 +138,12 @@ def main() -> None:
                 return text, computed
 
             def restored(label: str, rotary: Literal["to-interleaved"] | None) -> tuple[str, int]:
-                (folder / "slot").write_bytes(slot_file(prompt[:-1], cache, rotary))
+                (folder / "slot").write_bytes(slot_file(prompt[:-1], cache, rotary, (folder / "saved").read_bytes()))
                 post("slots/0?action=restore", {"filename": "slot"})
                 return answer(label)
 
             own, _ = answer("its own prefill")
             post("slots/0?action=save", {"filename": "saved"})
-            if (saved := (folder / "saved").read_bytes()[: len(HEADER)]) != HEADER:
-                sys.exit(f"this llama.cpp's slot files start with {saved.hex()}, not {HEADER.hex()}")
             garbage, _ = restored("without reordering", None)
             if restored("with reordering", "to-interleaved") != (own, 1) or garbage == own:
                 sys.exit("only the reordered cache should give the server's own answer")

@@ -29,7 +29,8 @@ mod tensor;
 mod threads;
 mod vllm_op;
 
-#[pyo3::pymodule]
+// What torch lends through DLPack is valid only while no other thread runs Python.
+#[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
 

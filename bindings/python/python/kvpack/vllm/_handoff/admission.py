@@ -10,7 +10,7 @@ from .sides import CPU_BACKEND, CPU_ORDER, KNOWN_GDN_ORDER, Form, Refusal, Serve
 
 _GPU_LAYOUTS = ("plain", "rocm")
 _OWN_ORDER = {"ROCM_ATTN", "B12X"}
-_INSTALL = "install this release of kvpack on it"
+_INSTALL = f"install kvpack {kvpack.__version__} or later on it"
 LET_CONVERT = "let kvpack convert them: its lines at startup say why it does not"
 _SAME_RANKS = "give both the same --tensor-parallel-size"
 _SAME_STATE = "give both the same --mamba-cache-dtype, --mamba-ssm-cache-dtype and --speculative-config"

@@ -59,7 +59,7 @@ class Report:
         self.count("refused_requests", "unconverted")
         if self._is_first(peer.engine_id, "not pushed"):
             cause = "it holds another layout, and would not convert them"
-            remedy = "give it this release of kvpack and the role kv_consumer"
+            remedy = f"give it kvpack {kvpack.__version__} or later and the role kv_consumer"
             logger.error("kvpack pushes no blocks to %s: %s. To fix it, %s.", peer.address, cause, remedy)
 
     def not_notified(self, peer: Side, error: Exception) -> None:
