@@ -20,5 +20,9 @@ def is_dead(page: Path, link: str) -> bool:
     return not target.exists() or bool(anchor and anchor not in anchors(target))
 
 
-links = [(page, link) for page in map(Path, sys.argv[1:]) for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))]
+links = [
+    (page, link)
+    for page in map(Path, sys.argv[1:])
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))
+]
 sys.exit("\n".join(f"{page}: dead link {link}" for page, link in links if is_dead(page, link)) or None)

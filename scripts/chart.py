@@ -15,7 +15,7 @@ Row = dict[str, Any]
 # Mid tones on no background, so that one file reads on light and dark pages.
 INK, ACCENT = "#747f8b", "#3183e0"
 PEER, OURS, FLOOR = f'fill="{INK}"', f'fill="{ACCENT}"', f'fill="none" stroke="{INK}"'
-# In pixels: the whole, the column of names, the room after a panel's longest bar, the first bar's top, and a row.
+# In pixels: the whole, the column of names, the room after the longest bar, the first bar's top, and a row.
 WIDTH, NAMES, LABEL, TOP, ROW = 800, 160, 60, 80, 26
 
 
@@ -81,7 +81,9 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
 
 def draw(chart: Chart) -> Iterator[str]:
     height, panel_width = TOP + ROW * len(chart.paints), (WIDTH - NAMES) // len(chart.panels)
-    largest = max(each for bars in chart.panels.values() for each in bars.values() if not isinstance(each, str))
+    largest = max(
+        each for bars in chart.panels.values() for each in bars.values() if not isinstance(each, str)
+    )
     bold = 'font-weight="bold"'
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '

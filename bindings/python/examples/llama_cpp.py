@@ -36,7 +36,9 @@ GGML_F16 = 1
 Post = Callable[[str, dict[str, Any]], Any]
 
 
-def slot_file(tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] | None, sample: bytes) -> bytes:
+def slot_file(
+    tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] | None, sample: bytes
+) -> bytes:
     """A slot as llama.cpp saves it with flash attention: each layer's keys, then each layer's values.
 
     The file's version, and the cache's settings that newer versions put before the first layer, are those of
@@ -52,13 +54,20 @@ def slot_file(tokens: list[int], cache: Any, rotary: Literal["to-interleaved"] |
         cast="round",
         rotary=rotary,
     )
-    layer_count, layer_start = struct.pack("<II", 0, len(keys)), struct.pack("<iQ", GGML_F16, rows[0, 0, 0].nbytes)
-    settings = re.search(re.escape(layer_count) + b".{0,64}?(?=%b)" % re.escape(layer_start), sample, re.DOTALL)
+    layer_count, layer_start = (
+        struct.pack("<II", 0, len(keys)),
+        struct.pack("<iQ", GGML_F16, rows[0, 0, 0].nbytes),
+    )
+    settings = re.search(
+        re.escape(layer_count) + b".{0,64}?(?=%b)" % re.escape(layer_start), sample, re.DOTALL
+    )
     if not settings:
         sys.exit("this llama.cpp's slot files do not hold each layer as rows of f16")
     parts = [sample[:8], struct.pack(f"<I{count}i", count, *tokens), struct.pack("<II", 1, count)]
     parts += [struct.pack("<iIi", position, 1, 0) for position in range(count)]
-    return b"".join([*parts, settings[0], *(layer_start + layer.numpy().tobytes() for layer in rows.flatten(0, 1))])
+    return b"".join(
+        [*parts, settings[0], *(layer_start + layer.numpy().tobytes() for layer in rows.flatten(0, 1))]
+    )
 
 
 def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
@@ -138,7 +147,9 @@ def main() -> None:
                 return text, computed
 
             def restored(label: str, rotary: Literal["to-interleaved"] | None) -> tuple[str, int]:
-                (folder / "slot").write_bytes(slot_file(prompt[:-1], cache, rotary, (folder / "saved").read_bytes()))
+                (folder / "slot").write_bytes(
+                    slot_file(prompt[:-1], cache, rotary, (folder / "saved").read_bytes())
+                )
                 post("slots/0?action=restore", {"filename": "slot"})
                 return answer(label)
 
