@@ -79,9 +79,10 @@ pub const CAST_ROWS_AHEAD: usize = 2;
 /// Fewer tokens than this touch too little of a tile to be worth prefetching all of it, and are stored one by one.
 pub const FEW_TOKENS: usize = 8;
 /// A load that takes this many more cycles of the time-stamp counter than a repeat of it comes from far enough to be
-/// worth prefetching. On Emerald Rapids the second-level cache takes 14, the third 108 and memory 680.
+/// worth prefetching. The third-level cache takes 108 on Emerald Rapids, where prefetching from it pays, and up to 78 on
+/// Zen 5, where that costs a sixth. Second-level caches take under 30, and memory over 300.
 #[cfg(all(target_arch = "x86_64", not(miri)))]
-pub const FAR_CYCLES: u64 = 48;
+pub const FAR_CYCLES: u64 = 88;
 /// While memory is found near, it is probed once in so many batches. An odd count does not always meet the same head.
 pub const PROBE_INTERVAL: usize = 9;
 /// A batch with more runs than this leaves the rest to the hardware prefetcher.
