@@ -15,10 +15,8 @@ supported_vllm() {
 
 readonly other_targets=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc)
 
-# Puts a Rust on the PATH that can build for those. Where rustup cannot add them it is conda-forge's, and the oldest
-# that the crate supports, so that is checked too.
+# Puts a Rust on the PATH that can build for those. It is the oldest that the crate supports, so that is checked too.
 use_rust_for_other_targets() {
-    rustup target add "${other_targets[@]}" 2>/dev/null && return
     local oldest prefix libraries=("${other_targets[@]/#/rust-std-}")
     oldest=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
     prefix=$PWD/target/rust-$oldest

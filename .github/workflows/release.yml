@@ -22,6 +22,8 @@ jobs:
       - uses: actions/checkout@v5
       - run: rustup target add aarch64-unknown-linux-gnu
       - run: scripts/build-release
+      - run: python3 -m venv "$RUNNER_TEMP/env" && "$RUNNER_TEMP/env/bin/pip" install dist/*x86_64.whl numpy
+      - run: '"$RUNNER_TEMP/env/bin/python" -I .ci/installed.py'
       # This fails unless the tag names the version that was built.
       - run: rm "dist/kvpack-${GITHUB_REF_NAME#v}.crate"
       - run: cargo publish --package kvpack --locked
