@@ -30,6 +30,8 @@ fn compile() {
         .flag("-std=gnu11")
         .flag("-mavx512f")
         .flag("-mavx512bw")
+        // Zig's baseline CPU turns off 512-bit registers, and -mavx512f does not turn them on again.
+        .flag_if_supported("-mevex512")
         .flag("-fvisibility=hidden")
         .try_compile("kvpack_amx");
     match compiled {
