@@ -10,7 +10,7 @@ apt_install() {
 # The first version of each release of vLLM that the plugin calls supported.
 supported_vllm() {
     python3 -c 'import runpy, sys; print(*(f"{each}.0" for each in runpy.run_path(sys.argv[1])["TESTED"]))' \
-        bindings/python/python/kvpack/vllm/_adapter/releases.py
+        bindings/python/python/kvpack/vllm/compat.py
 }
 
 readonly other_targets=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc)

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from client import answer_of, decode, prefill, prompt
-from fleet import same_host
+from fleet import through_nixl
 from oracle import decoder, gpu_prefill
 from timing import cpu_name, milliseconds, preload_tcmalloc, run
 
@@ -38,10 +38,10 @@ def main(fleet):
     preload_tcmalloc()
     cores = tuple(sorted(os.sched_getaffinity(0))[:16])
     specs = {
-        "prefill": same_host(gpu_prefill("fp16"), kvpack="on", sends="plain"),
+        "prefill": replace(gpu_prefill("fp16"), sends="plain"),
         "stock vLLM": decoder("fp16", "off", cores=cores),
-        "kvpack through NIXL": decoder("fp16", cores=cores),
-        "kvpack on one host": same_host(decoder("fp16", cores=cores)),
+        "kvpack through NIXL": through_nixl(decoder("fp16", cores=cores)),
+        "kvpack on one host": decoder("fp16", cores=cores),
     }
     source, *decoders = fleet(*(replace(spec, max_tokens=4096) for spec in specs.values()))
     print(f"{cpu_name()}, {len(cores)} threads. Milliseconds: median (least) of {ROUNDS}.")

@@ -43,23 +43,30 @@ def post(server, prompt, salt=None, **fields):
     return requests.post(f"{server.url}/v1/completions", json=body, timeout=600)
 
 
-def prefill(server, prompt, salt=None):
-    """The ticket with which a decode server fetches the prompt's cache."""
-    transfer = {"do_remote_decode": True, "do_remote_prefill": False}
-    reply = post(server, prompt, salt, max_tokens=1, kv_transfer_params=transfer)
+def prefill(server, prompt, salt=None, name=None):
+    """The ticket with which a decode server fetches the prompt's cache. A router that pushes names it."""
+    named = {"transfer_id": name} if name else {}
+    transfer = {"do_remote_decode": True, "do_remote_prefill": False} | named
+    fields = {"request_id": name} if name else {}
+    reply = post(server, prompt, salt, max_tokens=1, kv_transfer_params=transfer, **fields)
     assert reply.ok, reply.text
-    return reply.json()["kv_transfer_params"]
+    return reply.json()["kv_transfer_params"] | named
 
 
-def push(source, decoder, prompt):
-    """A router that pushes names the request, and sends it to both servers."""
-    name = uuid.uuid4().hex
-    transfer = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": name}
-    reply = post(source, prompt, max_tokens=1, request_id=name, kv_transfer_params=transfer)
-    ticket = reply.json()["kv_transfer_params"] | {"transfer_id": name}
-    return answer_of(
-        post(decoder, prompt, max_tokens=8, logprobs=0, request_id=name, kv_transfer_params=ticket)
-    )
+def push(source, decoder, prompt, name=None, at_once=False):
+    """To send to both servers at once, a router makes the ticket up from what it knows of the first."""
+    name = name or uuid.uuid4().hex
+    with ThreadPoolExecutor(1) as pool:
+        if at_once:
+            known = prefill(source, prompt[:2], name="another")
+            ticket = known | {"remote_block_ids": None, "remote_num_tokens": None}
+            ticket |= {"remote_request_id": name, "transfer_id": name}
+            pool.submit(prefill, source, prompt, name=name)
+        else:
+            ticket = prefill(source, prompt, name=name)
+        return answer_of(
+            post(decoder, prompt, max_tokens=8, logprobs=0, request_id=name, kv_transfer_params=ticket)
+        )
 
 
 def decode(server, prompt, ticket, salt=None, max_tokens=8, logprobs=0):

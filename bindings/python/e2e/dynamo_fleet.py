@@ -32,7 +32,9 @@ class Worker(Server):
         flags = [f"--served-model-name={NAME}", *self.spec.limits()]
         flags += ["--dtype=float16"] if self.spec.dtype == "fp16" else []  # the model's own is bf16
         environment |= {"DYN_SYSTEM_PORT": str(self.port)}
-        environment |= {"KVPACK_SAME_HOST": "true"} if "kvpack_same_host" in self.spec.settings else {}
+        environment |= (
+            {"KVPACK_SAME_HOST": "false"} if ("kvpack_same_host", False) in self.spec.settings else {}
+        )
         self.start(
             [LAUNCH, self.spec.role, model_folder(), *flags], environment | common_environment(self._registry)
         )

@@ -22,8 +22,8 @@ CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
 QUIET_TOKENS = 8
 MODES = {
     "stock vLLM": {"kvpack": "off"},
-    "kvpack through NIXL": {"kvpack": "strict"},
-    "kvpack on one host": {"kvpack": "strict", "settings": ("kvpack_same_host",)},
+    "kvpack through NIXL": {"settings": (("kvpack_same_host", False),)},
+    "kvpack on one host": {},
 }
 
 

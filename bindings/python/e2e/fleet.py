@@ -37,7 +37,7 @@ def model_folder():
 class Spec:
     role: str  # "prefill" or "decode"
     dtype: str  # of the cache, as in MODEL_DTYPES
-    kvpack: str = "off"  # KVPACK_VLLM
+    kvpack: str = "on"  # KVPACK_VLLM
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
     block_size: int = 64  # 0 for vLLM's default
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
@@ -47,7 +47,8 @@ class Spec:
     model: str = MODEL  # or the name of one of `models`
     max_tokens: int = 2048
     caches_prefixes: bool = True
-    settings: tuple[str, ...] = ()  # those of the connector's that are true
+    settings: tuple[tuple[str, object], ...] = ()  # the connector's
+    flags: tuple[str, ...] = ()  # further ones of vLLM's
     lease: int = 30  # kv_lease_duration
     cache_mib: int = 256
     device: str = "cpu"  # or "cuda", for a real GPU
@@ -71,9 +72,10 @@ class Spec:
             "kv_connector": self.connector,
             "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer"}[self.role],
             "kv_buffer_device": self.buffer,
-            "kv_connector_extra_config": {"enforce_handshake_compat": False, "kv_lease_duration": self.lease}
-            | dict.fromkeys(self.settings, True),
+            "kv_connector_extra_config": {"kv_lease_duration": self.lease} | dict(self.settings),
         }
+        if self.kvpack == "off":  # or it would take no other kind of device
+            transfer["kv_connector_extra_config"]["enforce_handshake_compat"] = False
         if self.sends not in ("", "plain"):
             transfer["kv_connector_extra_config"]["kvpack_send_layout"] = self.sends
         if self.store:
@@ -104,6 +106,7 @@ class Spec:
             f"--max-model-len={self.max_tokens}",
             *([] if self.caches_prefixes else ["--no-enable-prefix-caching"]),
             "--enforce-eager",
+            *self.flags,
         ]
 
     def environment(self):
@@ -135,16 +138,18 @@ class Spec:
             "NCCL_SOCKET_IFNAME": "lo",
             "UCX_TLS": os.environ.get("UCX_TLS", "tcp,cuda_copy" if GPU_PYTHON else "tcp"),
             "UCX_NET_DEVICES": "lo",
+            "VLLM_SERVER_DEV_MODE": "1",  # for updates of the weights
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
         }
 
 
-def same_host(spec, **changes):
-    return replace(spec, settings=(*spec.settings, "kvpack_same_host"), **changes)
+def through_nixl(spec):
+    return replace(spec, settings=(*spec.settings, ("kvpack_same_host", False)))
 
 
-def on_a_gpu(dtype, kvpack="strict", sends="plain", **options):
+def on_a_gpu(dtype, kvpack="on", sends="plain", **options):
     """A prefill server on the real GPU or, to rehearse without one, on the stand-in."""
     where = {"device": "cuda"} if GPU_PYTHON else {"emulate": "plain"}
     return Spec("prefill", dtype, kvpack, sends=sends, **where, **options)
@@ -217,10 +222,10 @@ class Fleet:
             self.stop(idle.pop(0))
         for spec in specs:
             self._running[spec] = self._running.pop(spec, None) or Server(
-                spec, self._new_directory(str(spec)), random_model=self._random_model
+                spec, self._new_directory(str(spec)), random_model=self.folder_of
             )
 
-    def _random_model(self, name):
+    def folder_of(self, name):
         if name not in self._models:
             self._models[name] = self._new_directory(name)
             models.save(name, self._models[name])

@@ -1,17 +1,29 @@
 """Models with random weights. Their text means nothing, so their logprobs are the evidence."""
 
+import json
 import random
 
 import torch
 import transformers
 
 WINDOW = 150
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2304, "rope_theta": 1e4}
+YARN = f"--hf-overrides={json.dumps({'rope_parameters': _YARN})}"
 # Large weights make attention sharp, so that a misplaced key changes the result.
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 4096, "initializer_range": 0.1}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 9216}
 SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": False}
 CONFIGS = {
     "dense": SMALL | {"model_type": "qwen3", "head_dim": 128, "num_hidden_layers": 4},
+    "latent": SMALL
+    | {
+        "model_type": "deepseek_v2",
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+    },
     "window": SMALL
     | {
         "model_type": "gemma3_text",
@@ -59,6 +71,8 @@ CONFIGS = {
         "initializer_range": 0.03,
     },
 }
+# The same checkpoint in another folder, and one in which a single matrix differs.
+CONFIGS |= dict.fromkeys(["dense-copy", "dense-tuned"], CONFIGS["dense"])
 
 
 def save(name, folder):
@@ -69,6 +83,8 @@ def save(name, folder):
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):  # or a recurrent state would forget everything within a token
             weight.data.fill_(-4)
+        if name.endswith("-tuned") and key.endswith("layers.0.self_attn.v_proj.weight"):
+            weight.data.normal_(std=0.3)
     model.save_pretrained(folder)
 
 

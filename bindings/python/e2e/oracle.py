@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from client import Answer, ask, prompt
-from fleet import Spec
+from fleet import Spec, through_nixl
 
 # 33 tokens in the last block of 64: an odd count, and one at which stale NaN reaches the output.
 PROMPT = prompt(97)
@@ -21,14 +21,14 @@ def gpu_prefill(dtype):
     return Spec("prefill", dtype, emulate="plain")
 
 
-def buffered_prefill(sends, kvpack="on"):
+def buffered_prefill(sends):
     """Its chunks of `PROMPT` end inside each block, and the last needs no new one."""
-    return Spec("prefill", "bf16", kvpack, emulate="plain", sends=sends, chunk=40)
+    return through_nixl(Spec("prefill", "bf16", emulate="plain", sends=sends, chunk=40))
 
 
-def cpu_prefill(dtype):
+def cpu_prefill(dtype, kvpack="on"):
     # Emulated on every CPU for fp8, so that it rounds as the GPU stand-in does.
-    return Spec("prefill", dtype, emulate="vec" if dtype == "fp8" else "")
+    return Spec("prefill", dtype, kvpack, emulate="vec" if dtype == "fp8" else "")
 
 
 def decoder(dtype, kvpack="on", **options):
@@ -44,11 +44,12 @@ class Oracle:
     @classmethod
     def consult(cls, fleet, dtype):
         """Asks everything at once, since a stock decoder is spoilt for CPU peers by its first GPU peer."""
-        source, stock = fleet(cpu_prefill(dtype), decoder(dtype, "off"))
+        source, stock = fleet(cpu_prefill(dtype, "off"), decoder(dtype, "off"))
         oracle = cls(ask(source, stock, PROMPT), [], [])
         assert oracle.answer.text.startswith("pineapple")
         if dtype != "fp8":
             oracle.sharing_a_prefix = [ask(source, stock, each, salt="shared") for each in SHARING_A_PREFIX]
         if dtype == "bf16":
             oracle.concurrent = [ask(source, stock, each) for each in CONCURRENT]
+        fleet.stop(source.spec)
         return oracle

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from client import answer_of
 from dynamo_fleet import Deployment
-from fleet import same_host
+from fleet import through_nixl
 from oracle import PROMPT, SHARING_A_PREFIX, cpu_prefill, decoder, gpu_prefill
 
 import kvpack
 
-GPU = replace(gpu_prefill("bf16"), kvpack="strict", sends="plain")
+NEAR = replace(gpu_prefill("bf16"), kvpack="strict", sends="plain")
+GPU = through_nixl(NEAR)
 CPU = replace(cpu_prefill("bf16"), kvpack="strict")
 
 
@@ -32,7 +33,7 @@ def dynamo(expected, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(dynamo):
-    return dynamo.start(same_host(decoder("bf16", "strict")))[0]
+    return dynamo.start(decoder("bf16", "strict"))[0]
 
 
 @pytest.fixture
@@ -105,7 +106,7 @@ def test_a_prefill_worker_is_replaced(dynamo, server, prefill, expected):
 
 
 def test_shared_memory_beside_nixl(dynamo, server, prefill, expected):
-    near, _ = prefill(same_host(GPU)), prefill(GPU)
+    near, _ = prefill(NEAR), prefill(GPU)
     ways = ("shared_memory", "nixl")
     before = [server.metric("kvpack_peer_requests_total", way=way) for way in ways]
     for _ in range(6):
@@ -121,7 +122,7 @@ def test_a_ticket_is_checked_on_its_way_through_the_router(dynamo, server, prefi
     gpu = prefill(GPU)
     with gpu.witnessed("questions") as questions:
         assert_answers(dynamo.post(PROMPT), expected.answer)
-    assert [(each["change"], each["is_held"]) for each in questions] == [(1, True), (-1, True)]
+    assert [(each["verb"], each["is_held"]) for each in questions] == [("hold", True), ("done", True)]
     assert server.metric("kvpack_unused_tickets_total", reason="other_prompt") == 0
 
 

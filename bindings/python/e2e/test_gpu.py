@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 import torch
 from client import ask, decode, hand_off, post, prefill, push
-from fleet import GPU_PYTHON, MAX_RUNNING, Spec, on_a_gpu, same_host
-from models import WINDOW, random_prompt
+from fleet import GPU_PYTHON, MAX_RUNNING, Spec, on_a_gpu, through_nixl
+from models import WINDOW, YARN, random_prompt
 
 # In nats. The devices round differently, and in fp8 a GPU quantises its queries too.
 TOLERANCE, FP8_TOLERANCE = 0.15, 0.4
@@ -22,9 +22,9 @@ servers = pytest.mark.servers
 needs_a_gpu = pytest.mark.skipif(not GPU_PYTHON, reason="the stand-in has no GPU memory")
 
 
-def pair(dtype, kvpack="strict", **options):
+def pair(dtype, kvpack="on", **options):
     options = {"model": "dense", "chunk": 1024} | options
-    return on_a_gpu(dtype, kvpack, **options), Spec("decode", dtype, kvpack, **options)
+    return on_a_gpu(dtype, kvpack, **options), through_nixl(Spec("decode", dtype, kvpack, **options))
 
 
 GPU, DECODER = pair("bf16")
@@ -211,7 +211,7 @@ def test_a_cpus_blocks_go_back_to_the_gpu(started):
         assert_tells_apart(right, distances())
 
 
-CHAT = {"settings": ("bidirectional_kv_xfer",)}
+CHAT = {"settings": (("bidirectional_kv_xfer", True),)}
 
 
 @servers(replace(GPU, **CHAT), replace(DECODER, **CHAT))
@@ -239,9 +239,22 @@ def test_an_earlier_turn_is_read_back(started):
         assert_tells_apart(right, second_turn(seed=3))
 
 
+@servers(
+    STOCK[0], replace(GPU, model="dense-tuned"), replace(GPU, flags=(YARN,)), replace(DECODER, settings=())
+)
+def test_a_gpu_without_kvpack_or_with_another_model_is_refused(started):
+    *gpus, decoder = started
+    causes = "it does not run this release", "its weights are", "its keys are turned by another rotary table"
+    for gpu, cause in zip(gpus, causes, strict=True):
+        assert hand_off(gpu, decoder, random_prompt(97)).status_code == 500
+        assert f":{gpu.side_channel}: {cause}" in decoder.log
+
+
 def near_and_far(model, **of_the_gpu):
     gpu, decoder = pair("bf16", model=model)
-    return pytest.param(marks=servers(same_host(gpu, **of_the_gpu), same_host(decoder), decoder), id=model)
+    return pytest.param(
+        marks=servers(replace(gpu, **of_the_gpu), replace(decoder, settings=()), decoder), id=model
+    )
 
 
 @pytest.mark.parametrize(

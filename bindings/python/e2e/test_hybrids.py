@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from client import answer_of, ask, decode, hand_off, prefill
+from fleet import through_nixl
 from models import WINDOW
 from models import random_prompt as prompt
 from oracle import cpu_prefill, decoder, gpu_prefill
@@ -11,12 +12,12 @@ from oracle import cpu_prefill, decoder, gpu_prefill
 
 @pytest.fixture
 def servers(fleet):
-    """A stock CPU prefill server, a GPU one, a stock decoder and a strict one."""
+    """A stock CPU prefill server, a GPU one, a stock decoder and one with kvpack."""
 
     def start(model, **of_prefill):
-        cpu = replace(cpu_prefill("bf16"), **of_prefill)
-        gpu = replace(gpu_prefill("bf16"), kvpack="strict", sends="plain", **of_prefill)
-        specs = cpu, gpu, decoder("bf16", "off"), decoder("bf16", "strict")
+        cpu = replace(cpu_prefill("bf16", "off"), **of_prefill)
+        gpu = replace(gpu_prefill("bf16"), sends="plain", **of_prefill)
+        specs = cpu, gpu, decoder("bf16", "off"), through_nixl(decoder("bf16"))
         return fleet(*(replace(spec, model=model) for spec in specs))
 
     fleet.close()
@@ -54,7 +55,6 @@ def test_sliding_window(servers):
     assert ask(cpu, stock, edge).logprobs != pytest.approx(alone.logprobs, abs=0.001)
     with server.witnessed("calls") as calls:
         assert ask(gpu, server, edge).logprobs == pytest.approx(alone.logprobs, abs=0.001)
-        assert ask(cpu, server, edge) == alone
     assert [call["num_tokens"] for call in calls] == [len(edge) - 1] * 3
 
 
@@ -63,7 +63,7 @@ def test_mamba(servers):
     cpu, gpu, stock, server = servers("mamba", caches_prefixes=False)
     check_against_the_oracle(cpu, gpu, stock, server, [97, 129, 481, 520])
     assert hand_off(cpu, server, prompt(97)).status_code == 500
-    assert "it names only the backend of its recurrent layers" in server.log
+    assert "it does not run this release of kvpack" in server.log
 
     # Stock vLLM takes the GPU for a CPU, and answers with HTTP 200.
     assert ask(gpu, stock, prompt(97)) != ask(cpu, stock, prompt(97))

@@ -75,7 +75,7 @@ def test_the_first_deployment(fleet, tools, tmp_path_factory):
         decoder = servers["decode"]
         decoder.wait_until(lambda: decoder.metric("kvpack_converted_requests_total") == 1)
 
-    assert len(LOG_LINES) == 5
+    assert len(LOG_LINES) == 6
     for role, line in LOG_LINES:
         # What depends on the machine and the releases.
         pattern = re.sub(r"\d+(\\\.\d+)+|VERSION|amx|avx512|direct|pinned", ".+", re.escape(line))

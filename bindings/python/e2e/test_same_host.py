@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from client import answer_of, ask, decode
-from fleet import Spec, on_a_gpu, same_host
+from fleet import Spec, on_a_gpu
 from models import random_prompt
 from test_stores import BESIDE_A_STORE, ON_A_STORE
 
@@ -15,11 +15,8 @@ def buffers():
 
 
 def test_two_containers(fleet):
-    others, near = (
-        buffers().keys(),
-        same_host(Spec("decode", "bf16", "strict", model="dense"), is_contained=True),
-    )
-    source = same_host(on_a_gpu("bf16", model="dense", block_size=32, chunk=100), is_contained=True)
+    others, near = buffers().keys(), Spec("decode", "bf16", model="dense", is_contained=True)
+    source = on_a_gpu("bf16", model="dense", block_size=32, chunk=100, is_contained=True)
     fleet.start(source, near, BESIDE_A_STORE, ON_A_STORE)  # the last for the next scenario, while these start
     source, near, far = fleet(source, near, BESIDE_A_STORE)
     for length, salt in [(97, None), (300, "shared"), (420, "shared")]:

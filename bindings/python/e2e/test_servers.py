@@ -26,7 +26,6 @@ TWO_CORES = tuple(sorted(os.sched_getaffinity(0))[:2])
 LARGE_BLOCKS, BOUND = decoder("bf16", block_size=128), decoder("bf16", cores=TWO_CORES)
 OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 OTHER_CPU = Spec("prefill", "bf16", kvpack="on", emulate=OTHER_LAYOUT, block_size=32)
-LAYERS = 30
 
 
 def is_garbage(reply):
@@ -80,7 +79,8 @@ def test_mixed_fleet(fleet, oracle):
     assert [ask(source, server, PROMPT) for source in (gpu, cpu, gpu)] == [expected] * 3
 
     assert ask(gpu, stock, PROMPT) == expected
-    assert is_garbage(hand_off(cpu, stock, PROMPT))
+    assert hand_off(cpu, stock, PROMPT).status_code == 500
+    assert "only a server with the same kvpack can take these blocks" in stock.log
 
 
 def test_stale_nan_in_the_tail(fleet, oracle):
@@ -108,26 +108,12 @@ def test_concurrent_requests(fleet, oracle):
         assert math.isclose(answer.logprobs[0], alone.logprobs[0], abs_tol=0.05)
 
 
-def test_short_transfer_is_refused(fleet, oracle):
-    expected = oracle("bf16").answer
+def test_what_a_short_transfer_lacks_is_computed(fleet):
     gpu, server = fleet(GPU, KVPACK)
-    for _ in range(3):
-        ticket = prefill(gpu, PROMPT[:60])
-        del ticket["remote_num_tokens"]  # with which the decoder would know to compute the prompt
-        assert_refused(decode(server, PROMPT, ticket), server, "it holds at most 64 of 97 tokens")
-    assert ask(gpu, server, PROMPT) == expected
-    assert server.log.count("it holds at most") == 1
-    assert server.metric("kvpack_refused_requests_total", reason="length") == 3
-    assert server.metric("nixl_num_failed_transfers_total") == 3
-
-
-def test_host_buffer_of_stock_vllm_loses_chunks(fleet, oracle):
-    expected = oracle("bf16").answer
-    source, server = fleet(buffered_prefill("plain", kvpack="off"), KVPACK)
-    answer = ask(source, server, PROMPT)
-    print(f"\noracle:     {expected.text!r}\nstock vLLM: {answer.text!r}")
-    assert answer.text != expected.text
-    fleet.stop(source.spec)
+    ticket, loaded = prefill(gpu, PROMPT[:60]), server.metric("external_prefix_cache_hits_total")
+    del ticket["remote_num_tokens"]  # as some routers do
+    assert answer_of(decode(server, PROMPT, ticket)).text.startswith("pineapple")
+    server.wait_for_metric(loaded + 60, "external_prefix_cache_hits_total")
 
 
 @pytest.mark.parametrize("sends", ["plain", "vec", "amx"])
@@ -149,11 +135,15 @@ def test_host_buffer(fleet, oracle, sends):
 
 
 def test_pushed_transfers(fleet, oracle):
-    expected, pushes = oracle("bf16").answer, {"connector": "NixlPushConnector", "kvpack": "strict"}
+    expected, pushes = oracle("bf16").answer, {"connector": "NixlPushConnector"}
     source, server = fleet(replace(GPU, **pushes), replace(KVPACK, **pushes))
     with source.switched_on("stale-nan"):
         assert push(source, server, PROMPT) == expected
-    server.wait_for_metric(1, "kvpack_peer_requests_total", way="nixl_push")
+        assert push(source, server, PROMPT, at_once=True) == expected
+        # An abandoned prefill, and then a request with its id.
+        prefill(source, prompt(97, "tomato"), name="reused")
+        assert push(source, server, PROMPT, name="reused") == expected
+    server.wait_for_metric(3, "kvpack_peer_requests_total", way="nixl_push")
     fleet.stop(source.spec, server.spec)
 
 
@@ -191,16 +181,6 @@ def test_work_lands_on_two_cores(fleet):
     fleet.stop(BOUND)
 
 
-def test_hook_alone(fleet, oracle):
-    expected = oracle("bf16").answer
-    gpu, cpu, server = fleet(GPU, CPU, decoder("bf16", "hook"))
-    with server.witnessed("calls") as calls:
-        assert ask(gpu, server, PROMPT) == expected
-    assert [call["function"] for call in calls] == ["pack"] * LAYERS
-    assert_refused(hand_off(cpu, server, PROMPT), server, "vLLM has met a GPU peer")
-    fleet.stop(server.spec)
-
-
 def test_tensor_parallel_decoder(fleet, oracle):
     """Each of three ranks takes one of the peer's three KV heads."""
     expected = oracle("bf16").answer
@@ -227,7 +207,9 @@ def test_other_dtype_is_refused(fleet):
 
 def test_other_dtype_is_rounded_on_request(fleet, oracle):
     expected = oracle("bf16").answer
-    source, server = fleet(gpu_prefill("fp16"), decoder("bf16", "strict", settings=("kvpack_convert_dtype",)))
+    source, server = fleet(
+        gpu_prefill("fp16"), decoder("bf16", "strict", settings=(("kvpack_convert_dtype", True),))
+    )
     server.wait_until(lambda: server.metric("kvpack_info", mode="strict") == 1)
     answer = ask(source, server, PROMPT)
     assert answer.text.startswith("pineapple")

@@ -2,11 +2,11 @@
 
 import pytest
 from client import answer_of, ask, decode
-from fleet import Spec
+from fleet import Spec, through_nixl
 from models import random_prompt
 
 ON_A_STORE = Spec("prefill", "bf16", "strict", emulate="plain", model="dense", store="files")
-BESIDE_A_STORE = Spec("decode", "bf16", "strict", model="dense", store="files")
+BESIDE_A_STORE = through_nixl(Spec("decode", "bf16", "strict", model="dense", store="files"))
 
 
 def answer(server, prompt):

@@ -26,8 +26,8 @@ def _alone(fleet):
 
 @pytest.fixture
 def pairs(fleet, _alone):
-    """Stock servers, and strict ones."""
-    servers = fleet(*(replace(spec, kvpack=mode) for mode in ("off", "strict") for spec in (SOURCE, DECODER)))
+    """Stock servers, and ones with kvpack."""
+    servers = fleet(*(replace(spec, kvpack=mode) for mode in ("off", "on") for spec in (SOURCE, DECODER)))
     return servers[:2], servers[2:]
 
 
@@ -110,9 +110,10 @@ def test_no_answer_comes_from_another_prompt(pairs, case, reason, count):
     server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason=reason) == before + count)
 
 
-def test_a_decoder_catches_what_it_can_after_a_stock_peer(pairs):
-    (source, _), (_, server) = pairs
-    for case in (a_retry, a_list_that_starts_with_a_longer_prompt):
-        found, expected = case(source, server)
-        assert found == expected
-    server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason="second_use") == 2)
+def test_every_sample_reads_a_fresh_ticket(pairs):
+    _, (source, server) = pairs
+    unused, errors = server.metric("kvpack_unused_tickets_total"), source.log.count("ERROR")
+    tokens = prompt(70, "penguin")
+    for _ in range(12):
+        assert answer(server, tokens, prefill(source, tokens), n=4, temperature=0.01) == ["penguin"] * 4
+    assert (server.metric("kvpack_unused_tickets_total"), source.log.count("ERROR")) == (unused, errors)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kvpack
-from kvpack.vllm._adapter.releases import SUPPORTED
+from kvpack.vllm.compat import SUPPORTED
 
 # Without site-packages, so without NumPy, torch and vLLM.
 PROGRAM = [sys.executable, "-S", "-m", "kvpack"]

@@ -8,32 +8,30 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kvpack.vllm._handoff.ranks import Ranks
-from kvpack.vllm._handoff.shared_buffer import NotShared, PeerBuffer, is_standing
-from kvpack.vllm._handoff.sides import Side
+from kvpack.vllm.admit import Ranks
+from kvpack.vllm.nixl.shared_memory import PeerBuffer
 
 OWNER = """
 import json, os, sys, types, torch
-from kvpack.vllm._handoff.shared_buffer import OwnBuffer
-from kvpack.vllm._handoff.sides import Group
+from kvpack.vllm.nixl.shared_memory import OwnBuffer
 buffer = OwnBuffer(8192)
 layer = torch.frombuffer(buffer.memory, dtype=torch.int16)[2048:].view(4, 2, 16, 16)
 layer.copy_(torch.arange(2048).view_as(layer))
-own = types.SimpleNamespace(groups=[Group(0, {"a": None}, 16)], state_parts={}, rank=0)
-offer = buffer.describe(own, {"a": layer}, "engine")
+offer = buffer.describe(types.SimpleNamespace(host_buffers={"a": layer}, rank=0), "engine")
 if os.fork():  # as a server may, for a child that outlives it
     print(json.dumps(offer), flush=True)
 sys.stdin.read()
 """
 READER = """
 import ctypes, json, sys, torch
-from kvpack.vllm._handoff.shared_buffer import PeerBuffer
-from kvpack.vllm._handoff.sides import Side
-peer = Side(engine_id="engine", shared_buffers=(json.loads(sys.argv[1]),))
+from types import SimpleNamespace
+from kvpack.vllm.nixl.shared_memory import PeerBuffer
+peer = SimpleNamespace(engine_id="engine", ranks=[SimpleNamespace(shared_buffer=json.loads(sys.argv[1]))])
 layer = PeerBuffer(peer, 0).view("a", torch.int16)
 print(int(layer.sum()), flush=True)
 ctypes.memset(layer.data_ptr(), 0, 1)
@@ -56,7 +54,7 @@ def owner(*prefix):
 
 
 def open_buffer(offer):
-    return PeerBuffer(Side(engine_id="engine", shared_buffers=(offer,)), 0)
+    return PeerBuffer(SimpleNamespace(engine_id="engine", ranks=[SimpleNamespace(shared_buffer=offer)]), 0)
 
 
 def segments():
@@ -75,18 +73,21 @@ def test_one_container_reads_anothers_buffer_and_cannot_write_it():
 
 @needs_namespaces
 def test_a_container_with_its_own_ipc_namespace_is_another_host():
-    with owner("unshare", "--map-root-user", "--ipc") as (_, offer), pytest.raises(NotShared):
+    with (
+        owner("unshare", "--map-root-user", "--ipc") as (_, offer),
+        pytest.raises(LookupError, match="another host"),
+    ):
         open_buffer(offer)
 
 
 def test_nothing_is_left_of_a_killed_server_once_its_reader_lets_go():
     with owner() as (process, offer):
-        buffer, segment = open_buffer(offer), json.loads(offer[1])["segment"]
+        buffer, segment = open_buffer(offer), json.loads(offer[1])[0]
         process.kill()
         process.wait()
-        assert not is_standing(buffer.seal)
+        assert not buffer.is_standing()
         assert buffer.view("a", torch.int16).equal(EXPECTED)
-        assert segments() & {buffer.seal, segment} == {segment}
+        assert segments() & {offer[0], segment} == {segment}
         del buffer
         assert segment not in segments()
 
@@ -96,9 +97,9 @@ def test_another_user_can_open_neither_the_buffer_nor_its_seal():
     with owner() as (_, offer):
         os.seteuid(65534)
         try:
-            with pytest.raises(NotShared, match="another user's"):
+            with pytest.raises(LookupError, match="another user's"):
                 open_buffer(offer)
-            for segment in (offer[0], json.loads(offer[1])["segment"]):
+            for segment in (offer[0], json.loads(offer[1])[0]):
                 assert ctypes.CDLL(None).shmat(segment, None, 0o10000) == -1
         finally:
             os.seteuid(0)

@@ -53,7 +53,6 @@ def register_on_a_cpu():
 
         CpuPlatform.pack_kv_cache = classmethod(pack_kv_cache)
     else:
-        witness.watch("pack")
         witness.watch("convert")
         witness.watch_the_ledger()
     witness.time_the_worker()
@@ -67,10 +66,10 @@ def register_on_a_cpu():
 
 def skip_conversions_on_request():
     """Shows what a wrong cache would answer."""
-    from kvpack.vllm._handoff.moves import Move
+    from kvpack.vllm.convert import Move
 
     def run(move, *blocks, **request):
-        if not switched_on("skip-attention" if "num_tokens" in request else "skip-state"):
-            stock(move, *blocks, **request)
+        is_skipped = switched_on("skip-attention" if "num_tokens" in request else "skip-state")
+        return 0 if is_skipped else stock(move, *blocks, **request)
 
     stock, Move.__call__ = Move.__call__, run

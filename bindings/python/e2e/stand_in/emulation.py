@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backends import cpu_attn
 
-from kvpack.vllm._adapter import state as adapter
+from kvpack.vllm import describe
 
 from . import switched_on
 
@@ -126,4 +126,4 @@ def hold_gdn_state_as_a_gpu_does():
 
     wrap("chunk_gated_delta_rule_cpu", "initial_state")
     wrap("fused_sigmoid_gating_delta_rule_update_cpu", "initial_state_source")
-    adapter.current_platform = SimpleNamespace(is_cpu=lambda: False, device_name="cuda")
+    describe.current_platform = SimpleNamespace(is_cpu=lambda: False, device_name="cuda")

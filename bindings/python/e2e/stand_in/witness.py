@@ -52,12 +52,12 @@ def watch(name):
 
 
 def watch_the_ledger():
-    from kvpack.vllm._handoff.ledger import Ledger
+    from kvpack.vllm.tickets.ledger import Ledger
 
-    def answer(ledger, request, change):
-        held = stock(ledger, request, change)
+    def answer(ledger, question):
+        held = stock(ledger, question)
         if switched_on("questions"):
-            record("questions", {"change": change, "is_held": bool(held)})
+            record("questions", {"verb": question.verb, "is_held": bool(held[0])})
         return held
 
     stock, Ledger.answer = Ledger.answer, answer

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from ._native import _run_program
-from .vllm._adapter.releases import SUPPORTED, is_supported
+from .vllm.compat import SUPPORTED, is_supported
 
 
 def _read(distribution: metadata.Distribution, name: str) -> str:

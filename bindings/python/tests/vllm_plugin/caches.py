@@ -3,11 +3,10 @@
 import math
 import pkgutil
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 import vllm
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from layers import FP8, ORDERS, Attention, LatentAttention, backend_named
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
@@ -19,8 +18,6 @@ BLOCKS, HEADS = 64, 2
 RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 # From 0.35 a group's manager says which tokens it keeps, and before that its spec.
 HAS_MANAGERS = RELEASE >= (0, 35)
-# From 0.35 a decoder loads as many tokens as the ticket names, and computes the others itself.
-COMPUTES_THE_REST = RELEASE >= (0, 35)
 # From 0.36 NIXL pairs each rank's share of a page, whatever the ranks' blocks and heads.
 PAIRS_SHARDS = RELEASE >= (0, 36)
 planning = pkgutil.resolve_name(f"vllm.v1.core.kv_cache_{'planning' if RELEASE >= (0, 33) else 'utils'}")
@@ -37,6 +34,7 @@ def attention(kind, shape, **policy):
 class Full:
     scale: int = 1  # blocks so many times longer, of heads as many times narrower
     backend: str | None = None  # in place of the node's
+    kv_cache_dtype: str | None = None  # likewise
 
     def describe(self, shape, ranks):
         return attention("FullAttention", shape)
@@ -112,37 +110,12 @@ def parts_of(pages, spec):
     return [part.view(dtype).unflatten(1, shape) for part, shape, dtype in parts][:2]
 
 
-class Attention(AttentionLayerBase):
-    def __init__(self, backend, spec, isa):
-        self._backend, self._spec, self.isa = backend, spec, isa
-        self.impl = SimpleNamespace(kv_cache_dtype="auto")
-
-    def get_attn_backend(self):
-        return self._backend
-
-    def get_kv_cache_spec(self, vllm_config):
-        return self._spec
-
-    def get_kv_cache_config(self, vllm_config):
-        raise NotImplementedError
-
-
-def backend_named(name, kernel_block_size):
-    class Backend(cpu_attn.CPUAttentionBackend):
-        get_name = staticmethod(lambda: name)
-        full_cls_name = staticmethod(lambda: name)
-        if kernel_block_size:
-            get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [kernel_block_size])
-        else:
-            get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [cpu_attn.MultipleOf(16)])
-
-    return Backend
-
-
 class Caches:
     """Each group has a layer for each of `dims`. What nobody has written is NaN."""
 
-    def __init__(self, config, backend, kernel_block_size, dims, groups, rank):
+    def __init__(
+        self, config, backend, kernel_block_size, dims, groups, layout, kv_cache_dtype, scales, rank
+    ):
         dtype, block_size = config.model_config.dtype, config.cache_config.block_size
         ranks = config.parallel_config.tensor_parallel_size
         self._all_heads = config.model_config.get_total_num_kv_heads()
@@ -150,18 +123,23 @@ class Caches:
         self._heads, self._rank, self._ranks = slice(first_head, first_head + heads), rank, ranks
         self._per_id = block_size // (kernel_block_size or block_size)
         self._is_transposed = backend == "CPU_ATTN" and dtype == torch.bfloat16  # if it is GDN's
+        self.modules = {}
         names, self._specs, policies = [], [{} for _ in groups], [None] * len(groups)
         for dim in dims:
             for position, group in enumerate(groups):
                 names.append(name := f"layers.{len(names)}.attn")
                 shape = {"block_size": block_size * group.scale, "head_size": dim // group.scale}
                 isa = cpu_attn._get_attn_isa(dtype, *shape.values())
-                shape |= {"num_kv_heads": heads, "dtype": dtype}
+                held = group.kv_cache_dtype or kv_cache_dtype
+                shape |= {"num_kv_heads": heads, "dtype": torch.uint8 if held in FP8 else dtype}
                 spec, policies[position] = group.describe(shape, ranks)
                 self._specs[position][name] = spec
                 named = backend_named(group.backend or backend, kernel_block_size)
-                layer = type(getattr(group, "layer", "Attention"), (Attention,), {})
-                config.compilation_config.static_forward_context[name] = layer(named, spec, isa)
+                base = LatentAttention if "MLA" in named.get_name() else Attention
+                kind = type(getattr(group, "layer", "Attention"), (base,), {})
+                order = layout or ORDERS.get(named.get_name(), "plain")
+                own_scales = scales[self._heads] if len(scales) > 1 else scales
+                self.modules[name] = kind(named, spec, isa, order, held, own_scales)
 
         def group_of(specs, policy):
             first = next(iter(specs.values()))
@@ -187,6 +165,8 @@ class Caches:
         tensors = allocate_kv_cache(self.for_worker, torch.device("cpu"), layout, sizes)
         self.tensors = {name: tensors[name] for name in names}
         tensors[names[0]].untyped_storage().fill_(255)
+        for name, layer in self.modules.items():
+            layer.kv_cache = tensors[name]
 
     def _split(self, spec):
         return 1 if isinstance(spec, kv.MambaSpec) else self._per_id

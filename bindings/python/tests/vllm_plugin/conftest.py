@@ -5,12 +5,11 @@ import pytest
 import torch
 from caches import RELEASE
 from nodes import Node, write_model
-from vllm.engine.arg_utils import EngineArgs
 
-from kvpack.vllm._adapter import releases
+from kvpack.vllm import compat, report
 
 # So that a release can be tried before it is supported. `.ci/vllm` runs those that are.
-releases.TESTED.append("{}.{}".format(*RELEASE))
+compat.TESTED.append("{}.{}".format(*RELEASE))
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +18,8 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _restored(monkeypatch):
-    monkeypatch.setattr(EngineArgs, "create_engine_config", EngineArgs.create_engine_config)
+def _nothing_said_yet():
+    report.say_once.cache_clear()
 
 
 @pytest.fixture

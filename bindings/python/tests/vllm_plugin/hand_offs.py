@@ -8,14 +8,17 @@ import prometheus_client
 import torch
 from caches import HEADS, Full, State, Window, convolution_after, matrices_after, transposed
 from engine import packed_by_vllm, same_bytes
+from layers import in_order
 from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
 import kvpack
 
-GPU = {"backend": "FLASH_ATTN", "kvpack": "off"}
-ANNOUNCING_GPU = GPU | {"kvpack": "on"}
-BUFFERED = ANNOUNCING_GPU | {"host_buffer": True}
-STOCK_CPU = {"kvpack": "off"}
+GPU = {"backend": "FLASH_ATTN"}
+BUFFERED = GPU | {"host_buffer": True}
+THROUGH_NIXL = {"kvpack_same_host": False}
+# With vLLM's own check off, as it must be for it to take another kind of device.
+STOCK_CPU = {"kvpack": "off", "enforce_handshake_compat": False}
+STOCK_GPU = GPU | STOCK_CPU
 GEMMA = {"groups": [Window(), Window(), Full()]}
 GDN_STATE = State(backend="GDN_ATTN", layer="QwenGatedDeltaNetAttention")
 MAMBA, GDN = ({"groups": [state, Full()], "prefix_caching": False} for state in (State(), GDN_STATE))
@@ -40,21 +43,10 @@ def native(blocks):
     return packed_by_vllm(blocks, list(range(len(blocks))), isa)
 
 
-def rocm(blocks):
-    """As vLLM's `PagedAttention.split_kv_cache` views a page."""
-    keys, values = blocks.chunk(2, dim=3)
-    keys = keys.unflatten(3, (-1, 16 // blocks.element_size())).transpose(2, 3)
-    return torch.cat([keys.flatten(1), values.transpose(2, 3).flatten(1)], dim=1).view(blocks.shape)
-
-
 def prefill(source, num_tokens, layout, **fields):
     def write(cache, ids, computed):
         blocks = plain_blocks(cache, len(ids), computed, tail=torch.nan)
-        if layout == "rocm":
-            blocks = rocm(blocks)
-        if layout == OTHER_LAYOUT:
-            kvpack.pack(blocks, range(len(ids)), layout=layout)
-        cache[ids] = native(blocks) if layout == "native" else blocks
+        cache[ids] = native(blocks) if layout == "native" else in_order(blocks, layout)
 
     return source.prefill(num_tokens, write, **fields)
 

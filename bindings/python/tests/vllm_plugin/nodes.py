@@ -10,7 +10,6 @@ import uuid
 from types import SimpleNamespace
 from unittest import mock
 
-import msgspec
 import sleepy_nixl
 import stand_in_host_buffer
 import torch
@@ -21,6 +20,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
@@ -28,6 +29,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+from weights import Weights, checkpoint
 
 from kvpack.vllm import register
 
@@ -45,6 +47,18 @@ def write_model(directory, heads=HEADS):
     model |= {"hidden_size": 64 * heads, "num_attention_heads": heads, "max_position_embeddings": 1024}
     (directory / "config.json").write_text(json.dumps(model))
     return str(directory)
+
+
+@contextlib.contextmanager
+def unregistered():
+    """Undoes the plugin's installation at its end, since all nodes share a process."""
+    factory = ("get_connector_class", "get_connector_class_by_name")
+    with (
+        mock.patch.multiple(KVConnectorFactory, **{name: vars(KVConnectorFactory)[name] for name in factory}),
+        mock.patch.object(EngineArgs, "create_engine_config", EngineArgs.create_engine_config),
+        mock.patch.object(base_loader, "initialize_model", Weights),
+    ):
+        yield
 
 
 def reserve_port():
@@ -85,8 +99,13 @@ class Node:
         connector="NixlConnector",
         host_buffer=False,
         chunk=None,
-        unsaid=None,
+        layout=None,
         kv_cache_dtype="auto",
+        scales=(1.0,),
+        weights=None,
+        hf_overrides=None,
+        max_model_len=None,
+        lookahead=0,
         ranks=1,
         order="LBHNC",
         device=None,
@@ -95,7 +114,14 @@ class Node:
         policy="fail",
         **extra,
     ):
-        model_config = configs.ModelConfig(model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
+        model_config = configs.ModelConfig(
+            model,
+            dtype=dtype,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            hf_overrides=hf_overrides or {},
+            max_model_len=max_model_len,
+        )
         config = configs.VllmConfig(
             model_config=model_config,
             cache_config=configs.CacheConfig(block_size=block_size),
@@ -105,47 +131,48 @@ class Node:
                 kv_role=role,
                 kv_load_failure_policy=policy,
                 kv_buffer_device="cpu",
-                kv_connector_extra_config={"enforce_handshake_compat": False, **extra},
+                kv_connector_extra_config=extra,
             ),
         )
         config.cache_config.enable_prefix_caching = prefix_caching
-        config.cache_config.cache_dtype = kv_cache_dtype
+        config.cache_config.cache_dtype = kv_cache_dtype.replace("fnuz", "fp8")
         config.scheduler_config.max_num_scheduled_tokens = chunk
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = order, BLOCKS
         config.parallel_config.tensor_parallel_size = ranks
-        layers = backend, kernel_block_size, dims, groups or [Full()]
+        layers = backend, kernel_block_size, dims, groups or [Full()], layout, kv_cache_dtype, scales
         self._ranks, self.workers = [Caches(config, *layers, rank) for rank in range(ranks)], []
         self.layers, self._aggregator = self._ranks[0], KVOutputAggregator(ranks)
-        for name, cache in self.layers.tensors.items():
-            config.compilation_config.static_forward_context[name].kv_cache = cache
         self.caches, self.block_size = self.layers.tensors, block_size
         self.loaded_blocks, self.stats, self.tickets = [], [], {}
         if shared_layer:
             self.caches["layers.9.attn"] = self.caches["layers.0.attn"]
 
-        device = device or ("cpu" if backend == "CPU_ATTN" else "cuda")
-        platform = {"device_name": device, "is_cpu": lambda: device == "cpu"}
+        device = device or ("cpu" if backend.startswith("CPU") else "cuda")
+        platform = mock.Mock(device_name=device, is_cpu=lambda: device == "cpu")
         reservation = reserve_port()
         port = str(reservation.getsockname()[1])
         environment = LOOPBACK | {"KVPACK_VLLM": kvpack, "VLLM_NIXL_SIDE_CHANNEL_PORT": port}
         with (
             mock.patch.dict(os.environ, environment),
-            mock.patch.dict(KVConnectorFactory._registry),
-            mock.patch("kvpack.vllm._fixes.slow_packer.install"),
+            unregistered(),
             mock.patch("os.sched_setaffinity"),
             mock.patch.multiple(
                 base_worker,
                 get_tensor_model_parallel_rank=lambda: len(self.workers),
                 get_tensor_model_parallel_world_size=lambda: ranks,
             ),
-            mock.patch("kvpack.vllm._adapter.state.current_platform", **platform),
+            mock.patch("kvpack.vllm.describe.current_platform", platform),
+            mock.patch("kvpack.vllm.startup.current_platform", platform),
             configs.set_current_vllm_config(config),
             stand_in_host_buffer.installed() if host_buffer else contextlib.nullcontext(),
         ):
             register()
+            self.model = base_loader.initialize_model(vllm_config=config, model_config=model_config)
+            self.model.load_weights((checkpoint() if weights is None else weights).items())
             started.append(self)  # even if it fails now: NIXL frees twice what is left to the collector
             for rank in self._ranks:
                 config.parallel_config.rank = len(self.workers)
+                config.compilation_config.static_forward_context |= rank.modules
                 worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, rank.for_worker)
                 self.workers.append(worker)
                 worker.register_kv_caches(rank.tensors)
@@ -158,21 +185,25 @@ class Node:
                 self.layers.block_size,
                 hash_block_size=block_size,
             )
+        self.scheduler.num_lookahead_tokens = lookahead
         payloads = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
         payloads = {rank: payload for rank, payload in payloads.items() if payload}
-        for payload in payloads.values() if unsaid else ():
-            fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-            fields.pop(unsaid, None)
-            payload.agent_metadata_bytes = msgspec.msgpack.encode(fields)
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
         reservation.close()
 
-    def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, **options):
+    def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, name=None, **options):
         """By default prompts differ only in length, so that a longer one hits a shorter one's blocks."""
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
         hasher = kv_cache_utils.get_request_block_hasher(self.block_size, sha256)
         tokens = list(range(first_token, first_token + num_tokens))
-        request = Request(uuid.uuid4().hex, tokens, sampling, None, block_hasher=hasher, **options)
+        request = Request(
+            f"{name or 'cmpl'}-{uuid.uuid4().hex[: 8 if name else 32]}",
+            tokens,
+            sampling,
+            None,
+            block_hasher=hasher,
+            **options,
+        )
         self.scheduler.add_request(request)
         return request
 

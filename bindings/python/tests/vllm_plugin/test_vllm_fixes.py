@@ -9,28 +9,25 @@ from types import SimpleNamespace
 
 import pytest
 import stand_in_device
-import torch
 import triton
 import vllm
 from caches import RELEASE, Chunks, Full, State, Window
 from hand_offs import (
-    ANNOUNCING_GPU,
     BUFFERED,
     GEMMA,
     GPU,
     MAMBA,
     STOCK_CPU,
+    STOCK_GPU,
     hand_off,
+    is_plain,
     is_right,
     window_is_right,
 )
-from vllm.platforms.cpu import CpuPlatform
 from vllm.utils import jit_monitor
 
 import kvpack
-from kvpack.vllm import _fixes
-
-STOCK_PACKER = inspect.unwrap(CpuPlatform.pack_kv_cache.__func__)
+from kvpack.vllm import fixes
 
 
 @pytest.fixture(autouse=True)
@@ -39,26 +36,42 @@ def _device():
         yield
 
 
-@pytest.mark.parametrize("path", sorted(Path(*_fixes.__path__).glob("[a-z]*.py")), ids=lambda path: path.stem)
-def test_a_fix_names_its_bug_its_releases_and_its_test(path):
-    header = re.search(r"The bug: .*Releases: .*This file can go when `(\w+)`", path.read_text(), re.DOTALL)
-    assert any(f"def {header[1]}(" in each.read_text() for each in Path(__file__).parent.glob("test_*.py"))
+def test_each_fix_names_a_test_that_exists():
+    tests = "".join(each.read_text() for each in Path(__file__).parent.glob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", inspect.getsource(fixes))
+    assert [f"def {name}(" in tests for name in named] == [True] * 4
+
+
+STOCK_BUFFERED = BUFFERED | STOCK_GPU
 
 
 def test_vllm_alone_loses_the_rest_of_a_block(node):
-    assert not is_right(hand_off(node(**BUFFERED | {"kvpack": "off"}, chunk=40), node(), "plain"))
+    source, decoder = node(**STOCK_BUFFERED, chunk=40), node(**STOCK_GPU)
+    assert not is_plain(hand_off(source, decoder, "plain", 128), 128)
 
 
-@pytest.mark.parametrize("mode", ["on", "hook"])
-def test_every_chunk_is_saved_and_no_request_is_kept(node, mode):
-    source = node(**BUFFERED | {"kvpack": mode}, chunk=40)
+def test_a_host_buffer_without_kvpack_is_refused_however_its_chunks_fall(node, log):
+    source, decoder = node(**STOCK_BUFFERED, chunk=40), node()
+    assert [hand_off(source, decoder, "plain", num_tokens) for num_tokens in (30, 128)] == [None] * 2
+    assert "it does not run this release of kvpack" in log.text
+
+
+def test_every_chunk_is_saved_and_no_request_is_kept(node):
+    source = node(**BUFFERED, chunk=40)
     assert is_right(hand_off(source, node(), "plain"))
     assert source.scheduler.connector.connector_scheduler._reqs_need_save == {}
 
 
+@pytest.mark.parametrize("chunk", [None, 100])
+def test_a_drafts_block_does_not_push_a_windows_first_out_of_the_buffer(node, chunk):
+    layers = {"groups": [Window(tokens=128), Full()], "dims": (64,), "prefix_caching": False}
+    window, _ = hand_off(node(**BUFFERED, **layers, lookahead=3, chunk=chunk), node(**layers), "plain", 510)
+    assert window_is_right([window], 510, 510 - 128)
+
+
 def test_a_step_saves_from_its_first_token_on_in_each_group(node):
     layers = {"groups": [Full(), Window(scale=2, tokens=1000), State()], "prefix_caching": False}
-    source = node(**ANNOUNCING_GPU, **layers, dims=(128,), chunk=100)
+    source = node(**GPU, **layers, dims=(128,), chunk=100)
     source.scheduler.connector.connector_scheduler.use_host_buffer = True
     request, saved = source.submit(301, {"do_remote_decode": True}), []
     for _ in range(3):
@@ -69,7 +82,7 @@ def test_a_step_saves_from_its_first_token_on_in_each_group(node):
 
 
 def test_vllm_alone_copies_the_blocks_of_all_groups(node):
-    source, copies = node(**BUFFERED | {"kvpack": "off"}, **GEMMA), []
+    source, copies = node(**STOCK_BUFFERED, **GEMMA), []
     source.worker.set_host_xfer_buffer_ops(
         lambda layers, _, ids, *rest: copies.extend(itertools.product(layers, ids))
     )
@@ -77,16 +90,10 @@ def test_vllm_alone_copies_the_blocks_of_all_groups(node):
     assert len(set(copies)) == 9 * 3  # each of nine layers has only one of the three blocks
 
 
-@pytest.mark.skipif(RELEASE >= (0, 34), reason="this vLLM pairs a peer's memory by layer")
-def test_vllm_alone_cannot_send_a_sliding_window_hybrid_through_a_host_buffer(node, log):
-    assert hand_off(node(**BUFFERED | {"kvpack": "off"}, **GEMMA), node(**GEMMA), "plain") is None
-    assert "Number of KV layers must match" in log.text
-
-
 @pytest.mark.skipif(RELEASE >= (0, 36), reason="this vLLM knows that its buffer has no padding")
 def test_vllm_alone_cannot_start_with_a_padded_state_and_a_host_buffer(node):
     with pytest.raises(Exception, match="NIXL_ERR_NOT_FOUND"):
-        node(**BUFFERED | {"kvpack": "off"}, **MAMBA)
+        node(**STOCK_BUFFERED, **MAMBA)
 
 
 def test_vllm_alone_loses_the_start_of_a_window(node):
@@ -103,22 +110,10 @@ def test_vllm_alone_loses_the_start_of_a_window(node):
 )
 def test_the_last_tokens_window_may_start_at_a_blocks_end(node, group, block_size, num_tokens, first_token):
     layers = {"groups": [group, Full()], "dims": (64,), "prefix_caching": False}
-    source = node(**ANNOUNCING_GPU, **layers, block_size=block_size)
+    source = node(**GPU, **layers, block_size=block_size)
     window, full = hand_off(source, node(**layers), "plain", num_tokens)
     assert window_is_right([window], num_tokens - 1, first_token)
     assert is_right([full], num_tokens - 1)
-
-
-@pytest.mark.parametrize(("group", "num_tokens"), [(Window(), 213), (Chunks(), 256)])
-def test_such_a_prompt_of_a_stock_peers_is_computed_locally(node, group, num_tokens):
-    source, decoder = node(**GPU, groups=[group, Full()]), node(groups=[group, Full()])
-    assert hand_off(source, decoder, "plain", num_tokens)
-    assert decoder.loaded_blocks == [0]
-
-
-def test_vllm_alone_cannot_pack_fp8():
-    with pytest.raises(NotImplementedError, match="FP8"):
-        STOCK_PACKER(CpuPlatform, torch.zeros(2, 2, 64, 128, dtype=torch.uint8), torch.tensor([1]))
 
 
 @pytest.fixture
@@ -140,7 +135,7 @@ def monitored(monkeypatch):
 
 
 @pytest.mark.skipif(RELEASE < (0, 34), reason="this vLLM makes its connector before it warms up")
-def test_vllm_alone_takes_startup_for_inference(node, monitored, monkeypatch, log):
+def test_vllm_alone_takes_startup_for_inference(node, monitored, monkeypatch):
     # A CUDA worker cannot run here, so the order of its steps is read from vLLM's source.
     def body(path, function):
         source = (Path(vllm.__file__).parent / "v1" / path).read_text()
@@ -150,9 +145,9 @@ def test_vllm_alone_takes_startup_for_inference(node, monitored, monkeypatch, lo
     assert startup.index("compile_or_warm_up_model(") < startup.index("extend_kv_cache(")
     assert "activate_jit_monitor()" in body("worker/gpu_worker.py", "compile_or_warm_up_model")
     assert "ensure_kv_transfer_initialized(" in body("worker/extensible_kv_cache.py", "extend_kv_cache")
-    monkeypatch.setattr("kvpack.vllm._fixes.jit_monitor.unwatched", contextlib.nullcontext)
-    node(**BUFFERED)
-    assert "JIT compilation during inference" in log.text
+    monkeypatch.setattr("kvpack.vllm.fixes.compiling_unwatched", contextlib.nullcontext)
+    with pytest.raises(RuntimeError, match="JIT compilation during inference"):
+        node(**BUFFERED)
 
 
 def test_the_monitor_sleeps_only_while_the_kernel_is_compiled(node, monitored, log):

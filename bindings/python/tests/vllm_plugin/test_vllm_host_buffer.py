@@ -6,7 +6,6 @@ import stand_in_device
 import torch
 from caches import BLOCKS, RELEASE, Full, Window, convolution_after
 from hand_offs import (
-    ANNOUNCING_GPU,
     BUFFERED,
     GDN,
     GEMMA,
@@ -14,6 +13,8 @@ from hand_offs import (
     MAMBA,
     OTHER_LAYOUT,
     STOCK_CPU,
+    STOCK_GPU,
+    THROUGH_NIXL,
     hand_off,
     hybrid_is_right,
     is_right,
@@ -22,6 +23,7 @@ from hand_offs import (
 )
 from nodes import write_model
 
+BUFFERED = BUFFERED | THROUGH_NIXL
 OWN_LAYOUT = {"vec": "amx", "amx": "vec"}[OTHER_LAYOUT]
 
 
@@ -62,7 +64,7 @@ def test_a_hybrid_with_padded_pages_of_state(node, hybrid, layout, peer):
         assert hybrid_is_right(decoder, layers, num_tokens, is_transposed=hybrid is GDN), num_tokens
 
 
-@pytest.mark.parametrize("source", [BUFFERED, ANNOUNCING_GPU], ids=["buffered", "direct"])
+@pytest.mark.parametrize("source", [BUFFERED, GPU], ids=["buffered", "direct"])
 def test_a_gpu_decoder_with_a_host_buffer_leaves_other_blocks_alone(node, source):
     layers = MAMBA | {"block_size": 128, "kernel_block_size": 32}
     source, decoder = node(**source, **layers), node(**BUFFERED, **layers)
@@ -77,7 +79,7 @@ def test_a_gpu_decoder_with_a_host_buffer_leaves_other_blocks_alone(node, source
 
 @pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "BLHNC"])
 def test_a_page_is_in_the_order_of_vllms_own_buffer(node, order):
-    source, decoder = node(**BUFFERED, order=order), node(**BUFFERED | {"kvpack": "off"}, order=order)
+    source, decoder = node(**BUFFERED, order=order), node(**BUFFERED | STOCK_GPU, order=order)
     assert all(
         layer.equal(plain_blocks(layer, 2, 128, 0)) for layer in hand_off(source, decoder, "plain", 128)
     )
@@ -90,7 +92,7 @@ def test_the_startup_line_counts_shared_memory_once(node, log):
 
 
 def test_a_buffer_that_the_host_cannot_give_stops_the_server(node, monkeypatch):
-    monkeypatch.setattr("kvpack.vllm._handoff.host_buffer._in_whole_pages", lambda _: 1 << 50)
+    monkeypatch.setattr("kvpack.vllm.nixl.host_buffer._in_whole_pages", lambda _: 1 << 50)
     with pytest.raises(ValueError, match=r"cannot allocate a host buffer .* --kv-cache-memory-bytes"):
         node(**BUFFERED)
 
@@ -100,30 +102,20 @@ def test_a_stock_decoder_reads_plain_blocks(node):
 
 
 @pytest.mark.parametrize("heads", [1, 2])  # from 0.36 vLLM does not compare the orders of a single head
-@pytest.mark.parametrize("decoder", [STOCK_CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("decoder", [STOCK_CPU, STOCK_GPU], ids=["cpu", "gpu"])
 def test_only_a_decoder_with_kvpack_takes_a_packing_peer(node, log, tmp_path, decoder, heads):
     model = write_model(tmp_path, heads)
     source = node(model, **BUFFERED, kvpack_send_layout=OWN_LAYOUT)
     assert hand_off(source, node(model, **decoder), "plain") is None
-    assert "packed by kvpack_send_layout" in log.text or RELEASE == (0, 31)
+    assert "only a server with the same kvpack" in log.text or RELEASE == (0, 31)
     assert is_right(hand_off(source, node(model), "plain"))
-
-
-def test_a_decoder_that_only_refuses_takes_its_own_layout_and_no_other(node, log):
-    own, other = (node(**BUFFERED, kvpack_send_layout=layout) for layout in (OWN_LAYOUT, OTHER_LAYOUT))
-    decoder = node(kvpack="hook")
-    assert is_right(hand_off(own, decoder, "plain"), tail=torch.nan)
-    assert hand_off(other, decoder, "plain") is None
-    assert f"their layout is {OTHER_LAYOUT}, not {OWN_LAYOUT}" in log.text
 
 
 def test_a_handshake_that_is_encoded_afresh_is_announced_again(node):
     connector = node(**BUFFERED, kvpack_send_layout="vec").worker
     payload = connector.get_handshake_metadata()
     fields = msgspec.msgpack.decode(payload.agent_metadata_bytes)
-    payload.agent_metadata_bytes = msgspec.msgpack.encode(
-        {k: v for k, v in fields.items() if "kvpack" not in k}
-    )
+    payload.agent_metadata_bytes = msgspec.msgpack.encode({k: v for k, v in fields.items() if k != "kvpack"})
     assert msgspec.msgpack.decode(connector.get_handshake_metadata().agent_metadata_bytes) == fields
 
 
@@ -131,7 +123,7 @@ def test_a_handshake_that_is_encoded_afresh_is_announced_again(node):
     ("options", "cause"),
     [
         ({"kvpack_send_layout": "AMX"}, "must be in .'plain',"),
-        ({"backend": "ROCM_ATTN"}, "ROCM_ATTN backend is not known to hold plain rows"),
+        ({"backend": "ROCM_ATTN"}, "ROCM_ATTN does not hold layers.0.attn as plain rows"),
         ({"connector": "NixlPushConnector"}, "the connector pushes"),
         ({"dims": (72,)}, "value_dim to be a multiple of 16"),
     ],
@@ -142,5 +134,5 @@ def test_a_layout_that_cannot_be_sent_stops_the_server(node, options, cause):
 
 
 def test_without_a_host_buffer_the_setting_warns(node, log):
-    assert is_right(hand_off(node(**GPU | {"kvpack": "on"}, kvpack_send_layout="vec"), node(), "plain"))
+    assert is_right(hand_off(node(**GPU, kvpack_send_layout="vec"), node(), "plain"))
     assert "kvpack_send_layout has no effect" in log.text

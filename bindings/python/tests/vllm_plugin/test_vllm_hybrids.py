@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from caches import COMPUTES_THE_REST, Chunks, Full, State, Window
+from caches import Chunks, Full, State, Window
 from hand_offs import (
-    ANNOUNCING_GPU,
     GEMMA,
     GPU,
     MAMBA,
     STOCK_CPU,
+    STOCK_GPU,
     hand_off,
     hybrid_is_right,
     is_right,
@@ -18,19 +18,17 @@ from hand_offs import (
     without_count,
 )
 
-import kvpack
-
 
 @pytest.mark.parametrize(
     ("peer", "layout", "own"),
     [
         (GPU, "plain", {}),
         (GPU | {"block_size": 128, "kernel_block_size": 16}, "plain", {}),
-        (ANNOUNCING_GPU | {"block_size": 16}, "plain", {"prefix_caching": False}),
+        (GPU | {"block_size": 16}, "plain", {"prefix_caching": False}),
         ({"block_size": 32}, "native", {"prefix_caching": False}),
-        (STOCK_CPU, "native", {}),
+        ({}, "native", {}),
     ],
-    ids=["gpu", "gpu-128-in-kernel-blocks-of-16", "gpu-16", "cpu-32", "stock-cpu"],
+    ids=["gpu", "gpu-128-in-kernel-blocks-of-16", "gpu-16", "cpu-32", "cpu"],
 )
 def test_prompts_shorter_and_longer_than_the_window(node, peer, layout, own):
     source, decoder = node(**peer, **GEMMA), node(**own, **GEMMA)
@@ -45,7 +43,7 @@ def test_prompts_shorter_and_longer_than_the_window(node, peer, layout, own):
 @pytest.mark.parametrize("block_size", [64, 16])
 def test_groups_with_different_block_sizes(node, block_size):
     layers = {"groups": [Window(scale=2), Full()], "dims": (128,), "prefix_caching": block_size == 64}
-    source, decoder = node(**ANNOUNCING_GPU, **layers, block_size=block_size), node(**layers)
+    source, decoder = node(**GPU, **layers, block_size=block_size), node(**layers)
     for num_tokens in (20, 65, 400, 530):
         window, full = hand_off(source, decoder, "plain", num_tokens)
         assert window_is_right([window], num_tokens, num_tokens - 150), num_tokens
@@ -60,7 +58,7 @@ def test_chunked_local_attention(node):
 
 
 def test_each_layer_arrives_as_its_own_backend_holds_it(node, log):
-    source = node(**ANNOUNCING_GPU, groups=[Full(), Window(backend="B12X")])
+    source = node(**GPU, groups=[Full(), Window(backend="B12X")])
     assert hand_off(source, node(groups=[Full(), Window()]), "plain") is None
     assert "its backend B12X" in log.text
 
@@ -71,18 +69,11 @@ def test_a_window_is_placed_when_a_router_drops_the_token_count(node):
     assert window_is_right(node(groups=[Window()]).decode(400, ticket, source), 400, 250)
 
 
-def test_a_window_of_more_tokens_is_refused_when_a_router_drops_their_count(node, log):
-    source = node(**GPU, **GEMMA)
-    ticket = without_count(prefill(source, 460, "plain"))
-    assert node(**GEMMA).decode(400, ticket, source) is None
-    assert "its window cannot be placed" in log.text
-
-
 @pytest.mark.parametrize("prefilled", [300, 600])
-def test_a_window_of_other_tokens_is_not_loaded(node, prefilled):
+def test_a_window_of_fewer_tokens_is_loaded_and_one_of_more_is_not(node, prefilled):
     source, decoder = node(**GPU, groups=[Window()]), node(groups=[Window()])
     layers = decoder.decode(400, prefill(source, prefilled, "plain"), source)
-    if COMPUTES_THE_REST and prefilled < 400:
+    if prefilled < 400:
         assert window_is_right([layer[:5] for layer in layers], prefilled, prefilled - 149)
     else:
         assert layers
@@ -90,7 +81,7 @@ def test_a_window_of_other_tokens_is_not_loaded(node, prefilled):
 
 
 def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
-    assert hand_off(node(**ANNOUNCING_GPU, **GEMMA, block_size=16), node(**GEMMA), "plain") is None
+    assert hand_off(node(**GPU, **GEMMA, block_size=16), node(**GEMMA), "plain") is None
     assert "frees a sliding window's past in blocks of 16, not 64" in log.text
 
 
@@ -100,7 +91,7 @@ def test_part_of_a_block_never_enters_the_prefix_cache(node, log):
     ids=["gpu", "gpu-32", "gpu-128-in-kernel-blocks-of-32"],
 )
 def test_attention_is_converted_and_mambas_state_is_left_alone(node, peer):
-    source, decoder = node(**ANNOUNCING_GPU, **peer, **MAMBA), node(**MAMBA, kvpack="strict")
+    source, decoder = node(**GPU, **peer, **MAMBA), node(**MAMBA)
     for num_tokens in (30, 65, 200):
         assert hybrid_is_right(decoder, hand_off(source, decoder, "plain", num_tokens), num_tokens)
 
@@ -109,25 +100,17 @@ ATTENTION_FIRST = MAMBA | {"groups": [Full(), State()]}
 HALF_STATE = {"groups": [Full(), State(dtype=torch.bfloat16)]}
 WIDE_STATE = {"groups": [Full(), State(width=5)]}  # as with speculative decoding
 FP16 = {"dtype": "float16"}
-UNTELLING = "it names only the backend of its recurrent layers"
 
 
 @pytest.mark.parametrize(
     ("peer", "own", "reason"),
     [
-        (GPU | MAMBA, MAMBA, UNTELLING),
-        (GPU | MAMBA, MAMBA | {"kvpack_peer_layout": "vec"}, UNTELLING),
-        (GPU | MAMBA | FP16, MAMBA | FP16 | {"kvpack_peer_layout": "refuse"}, UNTELLING),
-        (GPU | MAMBA, MAMBA | {"kvpack": "hook", "kvpack_peer_layout": "vec"}, UNTELLING),
-        (ANNOUNCING_GPU | MAMBA, MAMBA | {"kvpack": "hook"}, "vLLM would not pack them"),
-        (STOCK_CPU | MAMBA, ANNOUNCING_GPU | MAMBA, UNTELLING),
-        (GPU | ATTENTION_FIRST, ATTENTION_FIRST, "it does not say how it holds its recurrent state"),
-        (STOCK_CPU | ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
+        (STOCK_GPU | MAMBA, MAMBA, "it does not run this release of kvpack"),
+        (STOCK_CPU | MAMBA, GPU | MAMBA, "it does not run this release of kvpack"),
         (ATTENTION_FIRST | HALF_STATE, ATTENTION_FIRST, "in bfloat16 and bfloat16, not"),
         (ATTENTION_FIRST | WIDE_STATE, ATTENTION_FIRST, "is MAMBA2_ATTN's of [5] and"),
-        (STOCK_CPU | ATTENTION_FIRST | WIDE_STATE, ATTENTION_FIRST, "its recurrent state has another size"),
         (
-            ANNOUNCING_GPU | MAMBA | FP16,
+            GPU | MAMBA | FP16,
             MAMBA | {"kvpack_convert_dtype": True},
             "in float16 and float32, not",
         ),
@@ -139,16 +122,6 @@ def test_refusals(node, log, peer, own, reason):
     assert reason in log.text
 
 
-def test_the_version_of_a_cpu_build_shows_that_a_stock_peer_is_a_cpu(node, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.32.0+cpu")
-    decoder = node(**MAMBA, kvpack_peer_layout=kvpack.vllm_layout("bf16", block_size=64, key_dim=64))
-    assert is_right(hand_off(node(**STOCK_CPU, **MAMBA), decoder, "native")[3:], 96)
-    with monkeypatch.context() as patch:
-        patch.setattr("vllm.__version__", "0.32.0")
-        gpu = node(**GPU, **MAMBA)
-    assert hand_off(gpu, decoder, "plain") is None
-
-
 def test_a_state_of_other_tokens_is_not_loaded(node):
     source, decoder = node(**MAMBA), node(**MAMBA)
     for num_tokens in (90, 96):
@@ -156,15 +129,6 @@ def test_a_state_of_other_tokens_is_not_loaded(node):
     assert not any(decoder.loaded_blocks)
 
 
-@pytest.mark.parametrize(
-    ("peer", "own"), [(ANNOUNCING_GPU, {}), (GPU, {"kvpack_plain_backends": ["MAMBA2_ATTN"]})]
-)
-def test_a_gpu_decoder_takes_a_gpu(node, peer, own):
-    *_, layer = hand_off(node(**peer, **MAMBA), node(**ANNOUNCING_GPU, **MAMBA, **own), "plain", 129)
+def test_a_gpu_decoder_takes_a_gpu(node):
+    *_, layer = hand_off(node(**GPU, **MAMBA), node(**GPU, **MAMBA), "plain", 129)
     assert layer[:2].equal(plain_blocks(layer, 2, 128, 0))
-
-
-def test_a_stock_cpu_is_taken_on_trust_where_its_first_layer_is_attention(node, log):
-    layers = hand_off(node(**STOCK_CPU, **ATTENTION_FIRST), node(**ATTENTION_FIRST), "native")
-    assert is_right(layers[:3], 96)
-    assert "does not say how it holds its recurrent state. To be sure" in log.text

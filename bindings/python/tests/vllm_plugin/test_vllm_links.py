@@ -4,10 +4,10 @@ from unittest import mock
 
 import pytest
 from caches import PAIRS_SHARDS
-from hand_offs import ANNOUNCING_GPU, GPU, MAMBA, hand_off, hybrid_is_right, is_right, metrics
+from hand_offs import GPU, MAMBA, hand_off, hybrid_is_right, is_right, metrics
 from nodes import write_model
 
-from kvpack.vllm._adapter import handshake
+from kvpack.vllm import handshake
 
 
 def assert_one_line(log, decoder, reason, *words):
@@ -25,8 +25,8 @@ def test_ranks_that_every_release_joins(node, theirs, ours, block_size):
 @pytest.mark.parametrize(
     ("peer", "cause", "remedy"),
     [
-        ({"ranks": 2, "block_size": 16}, "only with blocks of 64, not 16", "the same --block-size"),
-        ({"ranks": 4}, "its 4 ranks repeat the model's 2 KV heads", "--tensor-parallel-size of at most 2"),
+        ({"ranks": 2, "block_size": 16}, "cannot join its 2 ranks into 1", "the same --block-size"),
+        ({"ranks": 4}, "cannot join its 4 ranks into 1", "no more ranks than the model has KV heads"),
     ],
     ids=["smaller-blocks", "replicated-heads"],
 )
@@ -41,7 +41,7 @@ def test_ranks_that_only_newer_releases_join(node, log, peer, cause, remedy):
 
 def test_a_hybrids_ranks_may_differ_in_block_size_where_one_holds_all_heads(node, tmp_path):
     model = write_model(tmp_path, heads=1)
-    source, decoder = node(model, **ANNOUNCING_GPU, **MAMBA, ranks=2, block_size=32), node(model, **MAMBA)
+    source, decoder = node(model, **GPU, **MAMBA, ranks=2, block_size=32), node(model, **MAMBA)
     assert hybrid_is_right(decoder, hand_off(source, decoder, "plain"), 97)
 
 
@@ -56,8 +56,7 @@ def test_ranks_that_do_not_divide(node, log, tmp_path):
 @pytest.fixture
 def break_the_link(monkeypatch):
     """Every peer claims GPU memory. The real failure needs a GPU, and is among the live scenarios."""
-    decode = handshake.decode
-    monkeypatch.setattr(handshake, "decode", lambda payload: decode(payload) | {"region_mem_types": ["VRAM"]})
+    monkeypatch.setattr(handshake, "is_in_gpu_memory", lambda _: True)
 
     def fail(node, call, kind=RuntimeError):
         failing = mock.Mock(side_effect=kind("NIXL_ERR_BACKEND"))
@@ -67,17 +66,11 @@ def break_the_link(monkeypatch):
     return fail
 
 
-@pytest.mark.parametrize("mode", ["on", "hook"])
 @pytest.mark.parametrize("call", ["transfer", "check_xfer_state"])
-def test_gpu_memory_that_cannot_be_read(node, log, break_the_link, call, mode):
-    source, decoder = node(**GPU), node(kvpack=mode)
+def test_gpu_memory_that_cannot_be_read(node, log, break_the_link, call):
+    source, decoder = node(**GPU), node()
     break_the_link(decoder, call)
     assert [hand_off(source, decoder, "plain") for _ in range(2)] == [None] * 2
-    # UCX has dropped the connection, and vLLM's API server has the peer told that the request is over.
-    notify = break_the_link(decoder, "send_notif")
-    decoder.abort(decoder.submit(97, source.prefill(97, lambda *_: None)))
-    decoder.step()
-    notify.assert_called_once()
     assert_one_line(log, decoder, "memory", "NIXL_ERR_BACKEND", '"kv_buffer_device": "cpu"')
 
 

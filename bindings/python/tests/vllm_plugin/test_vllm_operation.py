@@ -3,25 +3,26 @@
 import copy
 import logging
 import os
-import types
+import re
+import subprocess
+import sys
+from importlib.metadata import entry_points
 from unittest import mock
 
 import pytest
-import vllm
-from declared import DECLARED, exists
-from hand_offs import GPU, STOCK_CPU, hand_off, is_right, metrics, prefill, without_count
+from hand_offs import GPU, hand_off, is_right, metrics
+from nodes import unregistered
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.engine.arg_utils import EngineArgs
+from weights import with_one_number_changed
 
 import kvpack
-from kvpack.vllm import register
-from kvpack.vllm._adapter import names
-from kvpack.vllm._connector import startup
-from kvpack.vllm._connector.metrics import Metrics
-from kvpack.vllm._connector.scheduler import Scheduler
-from kvpack.vllm._connector.worker import Worker
+from kvpack.vllm import compat, register, startup
+from kvpack.vllm.metrics import Metrics
+from kvpack.vllm.nixl.scheduler import Scheduler
+from kvpack.vllm.nixl.worker import Worker
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 STORAGE = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
@@ -34,18 +35,23 @@ def configure(model, monkeypatch):
     """What a server does first."""
     monkeypatch.setattr("vllm.plugins.plugins_loaded", True)
     monkeypatch.setattr("vllm.logger.dictConfig", lambda _: None)  # which would drop the test's handler
-    startup._greet.cache_clear()
 
-    def configure(mode, transfer=None, is_cpu=True):
+    def configure(mode, transfer=None, is_cpu=True, **keys):
+        """Gives whether it gets a connector of kvpack's."""
+        if transfer:
+            transfer = KVTransferConfig(**copy.deepcopy(transfer))
+            transfer.kv_connector_extra_config |= keys
         with (
             mock.patch.dict(os.environ, KVPACK_VLLM=mode),
-            mock.patch.dict(KVConnectorFactory._registry),
-            mock.patch("kvpack.vllm._fixes.slow_packer.install"),
+            unregistered(),
             mock.patch.object(startup, "current_platform", mock.Mock(is_cpu=lambda: is_cpu)),
         ):
             register()
-            transfer = transfer and KVTransferConfig(**transfer)
+            register()
             EngineArgs(model, skip_tokenizer_init=True, kv_transfer_config=transfer).create_engine_config()
+            return (
+                bool(transfer) and KVConnectorFactory.get_connector_class(transfer).mro().count(Metrics) == 1
+            )
 
     return configure
 
@@ -54,101 +60,112 @@ def lines(log, level):
     return [each.getMessage() for each in log.records if each.name == "vllm.kvpack" and each.levelno == level]
 
 
-@pytest.mark.parametrize(("mode", "is_cpu"), [("on", True), ("strict", False), ("hook", True)])
-def test_each_server_says_once_that_kvpack_is_loaded(configure, log, mode, is_cpu):
+def test_the_wheel_declares_the_plugin():
+    assert register in [entry.load() for entry in entry_points(group="vllm.general_plugins")]
+
+
+def test_importing_needs_neither_vllm_nor_torch():
+    code = "import sys; sys.modules.update(vllm=None, torch=None); import kvpack.vllm"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_what_decides_and_converts_needs_no_vllm():
+    code = "import sys; sys.modules.update(vllm=None); import kvpack.vllm.nixl.receiver"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("mode", "is_cpu"), [("on", True), ("strict", False), ("untested", True)])
+@pytest.mark.parametrize("transfer", [NIXL, BY_PATH], ids=["by-name", "by-path"])
+def test_each_server_says_once_that_kvpack_is_loaded(configure, log, mode, is_cpu, transfer):
     for _ in range(2):
-        configure(mode, NIXL, is_cpu)
+        assert configure(mode, transfer, is_cpu)
     (line,) = lines(log, logging.INFO)
     assert line.startswith(f"kvpack {kvpack.__version__} is loaded: mode {mode}, vLLM 0.")
     assert lines(log, logging.WARNING) == []
 
 
+@pytest.mark.parametrize("mode", ["off", "0"])
+def test_it_can_be_turned_off(configure, mode):
+    assert not configure(mode, NIXL, kvpack_anything=1)
+
+
+@pytest.mark.parametrize("mode", ["of", "hook"])
+def test_an_unknown_mode_is_an_error(configure, mode):
+    with pytest.raises(ValueError, match=f"KVPACK_VLLM is '{mode}'"):
+        configure(mode)
+
+
+@pytest.mark.parametrize("key", ["kvpack_peer_layuot", "kvpack_peer_layout", "kvpack_require_known_dtype"])
+@pytest.mark.parametrize("transfer", [NIXL, STORAGE, BOTH], ids=["nixl", "store", "both"])
+def test_an_unknown_key_stops_the_server(configure, transfer, key):
+    with pytest.raises(ValueError, match=f"kvpack has no setting '{key}'"):
+        configure("on", transfer, is_cpu=False, **{key: True})
+
+
 @pytest.mark.parametrize("layout", ["plain", "native"])
 @pytest.mark.parametrize("transfer", [STORAGE, BOTH], ids=["alone", "inherited"])
 def test_strict_starts_with_a_store_whose_layout_is_stated(configure, log, transfer, layout):
-    keys = copy.deepcopy(transfer.get("kv_connector_extra_config", {})) | {"kvpack_store_layout": layout}
-    configure("strict", transfer | {"kv_connector_extra_config": keys})
+    configure("strict", transfer, kvpack_store_layout=layout)
     assert lines(log, logging.WARNING) == []
-
-
-def test_a_stated_layout_does_not_vouch_for_nixl_by_module_path(configure):
-    with pytest.raises(RuntimeError, match="not in charge"):
-        configure("strict", BY_PATH | {"kv_connector_extra_config": {"kvpack_store_layout": "native"}})
 
 
 def test_a_store_layout_must_be_one_of_two(configure):
-    with pytest.raises(ValueError, match="kvpack_store_layout is 'vec', and must be 'plain' or 'native'"):
-        configure("on", STORAGE | {"kv_connector_extra_config": {"kvpack_store_layout": "vec"}})
+    with pytest.raises(ValueError, match=r"kvpack_store_layout is 'vec', and must be .*'plain', 'native'"):
+        configure("on", STORAGE, kvpack_store_layout="vec")
 
 
-@pytest.mark.parametrize(
-    ("transfer", "name"),
-    [(STORAGE, "ExampleConnector"), (BOTH, "ExampleConnector"), (BY_PATH, "nixl.NixlConnector")],
-)
-def test_another_connector_is_named(configure, log, transfer, name):
-    configure("on", transfer)
+@pytest.mark.parametrize("transfer", [STORAGE, BOTH], ids=["alone", "beside-nixl"])
+def test_only_a_gpu_starts_on_a_store_whose_layout_is_not_stated(configure, transfer):
+    configure("on", transfer, is_cpu=False)
+    with pytest.raises(ValueError, match=r"ExampleConnector may hold .* set kvpack_store_layout"):
+        configure("on", transfer)
+
+
+@pytest.mark.parametrize("transfer", [None, STORAGE], ids=["none", "store"])
+def test_strict_needs_kvpacks_connector(configure, transfer):
+    with pytest.raises(ValueError, match="not in charge"):
+        configure("strict", transfer, is_cpu=False)
+
+
+def test_a_cpu_whose_cache_cannot_be_converted_does_not_start(node):
+    with pytest.raises(ValueError, match="the scheduler's block size is not the kernel's"):
+        node(block_size=128, kernel_block_size=64)
+
+
+@pytest.fixture(params=["0.30.0+cpu", "0.35.1rc1.dev900", "0.99.0", "_a_method", "an_attribute", "a_module"])
+def unsupported(request, monkeypatch):
+    """Gives the cause."""
+    if request.param[0] == "0":
+        monkeypatch.setattr("vllm.__version__", request.param)
+        return rf"kvpack supports vLLM 0\.31 to \S+, not {request.param[:6]}"
+    worker = f"{compat.NIXL}.pull_worker:NixlPullConnectorWorker"
+    monkeypatch.setitem(
+        compat.NAMES, "vllm.absent:Class" if request.param == "a_module" else worker, request.param
+    )
+    return f"kvpack needs .*{request.param}, which this vLLM lacks"
+
+
+def test_on_an_unsupported_release_a_cpu_with_a_connector_starts_only_to_try(configure, unsupported):
+    for mode, is_cpu in [("on", True), ("strict", True), ("strict", False)]:
+        with pytest.raises(ValueError, match=f"{unsupported}.*KVPACK_VLLM=untested"):
+            configure(mode, NIXL, is_cpu)
+    assert configure("untested", NIXL)
+
+
+def test_on_an_unsupported_release_any_other_server_runs_as_stock(configure, unsupported, log):
+    configure("on")
+    for _ in range(2):
+        assert not configure("on", NIXL, is_cpu=False)
     (warning,) = lines(log, logging.WARNING)
-    assert f"{name} loads" in warning
-    assert "Set kvpack_store_layout" in warning
-    with pytest.raises(RuntimeError, match=f"KVPACK_VLLM is strict, but .*{name}"):
-        configure("strict", transfer)
+    assert re.match(f"{unsupported}.*runs as stock", warning)
 
 
-def test_a_gpu_may_have_another_connector_beside_nixl(configure, log):
-    configure("strict", BOTH, is_cpu=False)
-    assert lines(log, logging.WARNING) == []
-
-
-def test_strict_needs_a_connector(configure):
-    with pytest.raises(RuntimeError, match=r"not in charge.*no connector"):
-        configure("strict")
-
-
-def test_strict_needs_to_convert(node):
-    with pytest.raises(RuntimeError, match=r"would run without conversion.* \(the scheduler's block size"):
-        node(kvpack="strict", block_size=128, kernel_block_size=64)
-
-
-@pytest.mark.parametrize(
-    ("peer", "layout", "reason", "assurance"),
-    [
-        (
-            STOCK_CPU,
-            "native",
-            "layout",
-            {"kvpack_peer_layout": kvpack.vllm_layout("bf16", block_size=64, key_dim=64)},
-        ),
-        (GPU | {"backend": "CUSTOM"}, "plain", "backend", {"kvpack_plain_backends": ["CUSTOM"]}),
-    ],
-)
-def test_strict_refuses_what_is_otherwise_taken_on_trust(node, peer, layout, reason, assurance):
-    source, trusting, strict = node(**peer), node(), node(kvpack="strict")
-    for num_tokens in (63, 97):
-        assert is_right(hand_off(source, trusting, layout, num_tokens), num_tokens)
-    assert metrics(trusting)[f"kvpack_trusted_peers_total {reason}"] == 1
-    assert hand_off(source, strict, layout) is None
-    assert metrics(strict)[f"kvpack_refused_requests_total {reason}"] == 1
-    assert is_right(hand_off(source, node(kvpack="strict", **assurance), layout))
-
-
-def test_strict_refuses_an_unknown_dtype(node, monkeypatch, log):
-    decoder = node(kvpack="strict")
-    with monkeypatch.context() as patch:
-        patch.setattr("vllm.__version__", "1.0")
-        source = node(**GPU)
-    assert hand_off(source, decoder, "plain") is None
-    assert "its dtype is unknown" in log.text
-
-
-@pytest.mark.parametrize("version", ["0.30.0+cpu", "0.35.1rc1.dev900", "0.99.0"])
-@pytest.mark.parametrize("is_cpu", [True, False])
-def test_an_untested_release_warns_or_stops(configure, monkeypatch, log, version, is_cpu):
-    monkeypatch.setattr("vllm.__version__", version)
-    configure("on", NIXL, is_cpu)
-    (warning,) = lines(log, logging.WARNING)
-    assert f"On {version} its connector does what it can" in warning
-    with pytest.raises(RuntimeError, match=r"supports vLLM 0\.31 to"):
-        configure("strict", NIXL, is_cpu)
+def test_without_the_factorys_method_only_a_server_without_a_connector_starts(configure, monkeypatch):
+    monkeypatch.setattr(startup, "_FACTORY", "vllm.absent:Factory")
+    monkeypatch.setitem(compat.NAMES, "vllm.absent:Factory", "get_connector_class")
+    configure("on")
+    with pytest.raises(ValueError, match="which this vLLM lacks"):
+        configure("on", NIXL)
 
 
 def test_the_info_gauge_needs_no_request(node):
@@ -164,14 +181,10 @@ def test_the_info_gauge_needs_no_request(node):
 
 
 def test_a_refused_peer_fails_no_request_that_needs_nothing_of_it(node):
-    gpu, other, decoder = node(**GPU), node(**GPU, dtype="float16"), node()
-    assert decoder.decode(64, prefill(gpu, 64, "plain"), gpu)
+    other, decoder = node(**GPU, dtype="float16"), node()
     decoder.scheduler.connector.connector_scheduler.get_num_new_matched_tokens = lambda *_: (0, False)
     assert hand_off(other, decoder, "plain")
-    decoder.worker.connector_worker._handshake_initiation_executor.submit(int).result()
-    decoder.step()
-    counts = metrics(decoder)
-    assert counts["nixl_num_failed_transfers_total"] > counts["kvpack_refused_requests_total dtype"] == 0
+    assert metrics(decoder)["kvpack_refused_requests_total dtype"] == 0
 
 
 def test_conversions_are_counted(node):
@@ -186,15 +199,16 @@ def test_conversions_are_counted(node):
 
 
 def test_refusals_are_all_counted_and_logged_once_for_each_peer(node, log):
-    decoder, short, others = node(), node(**GPU), [node(**GPU, dtype="float16") for _ in range(2)]
+    decoder, others = node(), [node(**GPU, dtype="float16") for _ in range(2)]
+    tuned = node(**GPU, weights=with_one_number_changed())
     for _ in range(3):
-        assert decoder.decode(97, without_count(prefill(short, 60, "plain")), short) is None
+        assert hand_off(tuned, decoder, "plain") is None
     assert metrics(decoder)["nixl_num_failed_transfers_total"] == 3
     for source in others * 3:
         assert hand_off(source, decoder, "plain") is None
 
     counts = metrics(decoder)
-    assert [counts[f"kvpack_refused_requests_total {reason}"] for reason in ("length", "dtype")] == [3, 6]
+    assert [counts[f"kvpack_refused_requests_total {reason}"] for reason in ("model", "dtype")] == [3, 6]
     assert counts["nixl_num_failed_transfers_total"] >= 9
     assert [" To fix it, " in line for line in lines(log, logging.ERROR)] == [True] * 3
     assert not any(record.exc_info for record in log.records)
@@ -210,24 +224,11 @@ def test_a_load_that_kvpack_did_not_see_is_logged_and_counted(node, log):
     assert counts["kvpack_refused_requests_total error"] == counts["nixl_num_failed_transfers_total"] == 1
 
 
-def test_the_dtype_of_a_stock_peer_is_found_without_touching_vllms_version(node, monkeypatch, log):
-    class Guarded(types.ModuleType):
-        def __setattr__(self, name, value):
-            assert name != "__version__"
-            super().__setattr__(name, value)
-
-    monkeypatch.setattr(vllm, "__class__", Guarded)
-    assert hand_off(node(**GPU, dtype="float16"), node(), "plain") is None
-    assert "they hold float16" in log.text
-
-
-def test_no_two_parts_of_the_wrapper_override_one_method():
-    methods = [name for part in (Metrics, Scheduler, Worker) for name in vars(part) if name[0] != "_"]
+def test_the_parts_of_the_connector_override_only_vllms_own_methods_and_each_its_own():
+    methods = [name for part in (Scheduler, Worker) for name in vars(part) if name[0] != "_"]
     assert len(methods) == len(set(methods))
     assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == []
 
 
-def test_vllm_has_every_name_that_the_adapter_declares():
-    assert [name for each, name in DECLARED if not exists(each.at, name)] == []
-    assert not exists(names.Reads.at, "_failed_recv")
-    assert not exists("vllm.absent:Worker", "_failed_recv_reqs")
+def test_vllm_has_every_name_that_kvpack_needs():
+    assert compat.missing_names() == []

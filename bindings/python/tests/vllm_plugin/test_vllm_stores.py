@@ -6,12 +6,12 @@ import toy_store
 from caches import BLOCKS
 from hand_offs import GDN, GEMMA, GPU, MAMBA, metrics, prefill, rows
 from prompts import run
-from renaming import hide_attribute
 from toy_store import HELD
 
-from kvpack.vllm._adapter import names
+from kvpack.vllm.store.sparse import SparseCopy
 
 TOY, PLAIN = {"connector": "ToyStore", "module": "toy_store"}, {"kvpack_store_layout": "plain"}
+CHILD = {"kv_connector": "ToyStore", "kv_connector_module_path": "toy_store", "kv_role": "kv_both"}
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def resident_blocks(server):
 @pytest.mark.parametrize("loads", ["at-once", "by-layer", "later"])
 def test_a_load_is_packed_before_attention_reads_it(server, loads, has):
     ask(server(**GPU, saves="at-once"), 200)
-    cpu = server(**PLAIN, loads=loads, has=has, kvpack="strict")
+    cpu = server(**PLAIN, loads=loads, has=has)
     assert is_right(ask(cpu, 200, max_tokens=3), has)
     counts = metrics(cpu)
     assert counts["kvpack_store_bytes_total load"] == has * 3 * 2 * 128 * 2
@@ -183,8 +183,16 @@ def test_a_hybrid_cache(server, hybrid, first, second):
     assert is_right(ask(server(**second, **hybrid, loads="later", has=300), 320), 300)
 
 
-@pytest.mark.parametrize("setting", [{}, {"kvpack_store_layout": "native"}], ids=["none", "native"])
-def test_what_a_cpu_fleet_has_stored_still_opens(server, setting):
+@pytest.mark.parametrize(
+    "connector", [{}, {"connector": "MultiConnector", "module": None, "connectors": [CHILD]}]
+)
+def test_a_cpu_does_not_start_on_a_store_whose_layout_is_not_stated(server, connector):
+    with pytest.raises(ValueError, match=r"ToyStore may hold a GPU's plain rows .* set kvpack_store_layout"):
+        server(**connector)
+
+
+def test_what_a_cpu_fleet_has_stored_still_opens(server):
+    setting = {"kvpack_store_layout": "native"}
     ask(server(kvpack="off", saves="at-once"), 200)
     assert not holds_plain_rows(200)
     cpu = server(**setting, loads="later", has=128, saves="at-once")
@@ -203,12 +211,8 @@ def test_vllms_example_connector(server, tmp_path, first, second):
 
 def test_what_nixl_brings_is_saved_plain_by_the_store_beside_it(node, server):
     common = {"kv_role": "kv_both", "kv_buffer_device": "cpu"}
-    nixl = common | {
-        "kv_connector": "NixlConnector",
-        "kv_connector_extra_config": {"enforce_handshake_compat": False},
-    }
-    store = common | {"kv_connector": "ToyStore", "kv_connector_module_path": "toy_store"}
-    store["kv_connector_extra_config"] = {"saves": "at-once"}
+    nixl = common | {"kv_connector": "NixlConnector"}
+    store = CHILD | {"kv_connector_extra_config": {"saves": "at-once"}}
     source, cpu = (
         node(**GPU),
         server(connector="MultiConnector", module=None, connectors=[nixl, store], **PLAIN),
@@ -225,10 +229,7 @@ def test_what_nixl_brings_is_saved_plain_by_the_store_beside_it(node, server):
         ({"registers": "by pinning"}, "ToyStore plain rows: it pins or copies the whole cache"),
         ({"registers": "by moving"}, "ToyStore plain rows: it moves the cache to memory of its own"),
         ({"connector": "OffloadingConnector"}, "OffloadingConnector plain rows: it reads blocks after vLLM"),
-        (
-            {"connector": "NixlConnector", "module": "vllm.distributed.kv_transfer.kv_connector.v1.nixl"},
-            "Nixl.*Connector plain rows: its peers reach the cache themselves",
-        ),
+        ({"connector": "WithPeers"}, "WithPeers plain rows: its peers reach the cache themselves"),
     ],
     ids=["pins", "moves", "reads-late", "peers"],
 )
@@ -237,7 +238,9 @@ def test_a_connector_that_reaches_the_cache_unseen_is_refused_by_name(server, op
         server(**PLAIN, **options)
 
 
-def test_a_release_without_a_name_does_not_start(server, monkeypatch):
-    hide_attribute(monkeypatch, names.BlockHashes.at, "get_group_id")
-    with pytest.raises(AttributeError, match="get_group_id"):
-        server(**PLAIN)
+def test_releasing_a_block_spares_the_next_when_heads_lie_outside_blocks():
+    cache = torch.zeros(2, 8, 64, 128, dtype=torch.bfloat16).transpose(0, 1)
+    memory = SparseCopy({"layer": cache}, num_blocks=8)
+    mirror = memory.caches["layer"].fill_(1)
+    memory.release([3])
+    assert mirror.flatten(1).float().mean(dim=1).tolist() == [1, 1, 1, 0, 1, 1, 1, 1]

@@ -2,15 +2,17 @@
 
 import functools
 import logging
+import math
 import threading
 import time
 from types import SimpleNamespace
 
 import pytest
+import stand_in_device
 import torch
 import zmq
 from caches import Full, State, Window
-from hand_offs import metrics, without_count
+from hand_offs import BUFFERED, metrics, without_count
 from prompts import (
     PENGUIN,
     TOMATO,
@@ -23,13 +25,11 @@ from prompts import (
     ticket_for,
     was_notified,
 )
-from vllm.lora.request import LoRARequest
 from vllm.multimodal import inputs as mm
 from vllm.v1.request import Request
 
-from kvpack.vllm._adapter import side_channel
-from kvpack.vllm._fixes import stale_tickets
-from kvpack.vllm._handoff.echo import Echo
+from kvpack.vllm import handshake
+from kvpack.vllm.tickets import ledger, reader, wire
 
 GROUPS = {"dense": [Full()], "window": [Window(), Full()], "mamba": [Full(), State()]}
 
@@ -95,8 +95,8 @@ def a_ticket_after_its_lease(start_source, start_decoder):
 
 def a_lease_that_ends_in_the_read(start_source, start_decoder, grace_seconds=60):
     source, decoder = start_source(), start_decoder()
-    if ledger := getattr(source.scheduler.connector, "_ledger", None):
-        ledger._grace_seconds = grace_seconds
+    if record := getattr(source.scheduler.connector, "_ledger", None):
+        record._grace_seconds = grace_seconds
     ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
     request = send(decoder, PENGUIN, 100, ticket)
     run([decoder], lambda: decoder.loaded_blocks)
@@ -125,17 +125,17 @@ def only_a_ticket_for_more_tokens(start_source, start_decoder):
     return source, decoder, [send(decoder, TOMATO, 100, ticket_for(source, PENGUIN, 200))]
 
 
-# What a decoder counts with kvpack on its peer, and without. None is what it cannot see for itself.
+# What a decoder counts.
 CASES = {
-    siblings_that_do_not_fit: ({}, {"second_use": 7}),
-    a_retry: ({"expired": 1}, {"second_use": 1}),
-    a_retry_on_another_decoder: ({"expired": 1}, None),
-    a_ticket_after_its_lease: ({"expired": 1}, None),
-    a_lease_that_ends_in_the_read: ({}, None),
-    a_read_that_outlasts_all_patience: ({"freed_in_read": 1}, None),
-    a_list_of_prompts: ({"other_prompt": 1}, {"second_use": 1}),
-    a_list_that_starts_with_a_longer_prompt: ({"length": 1}, {"second_use": 1}),
-    only_a_ticket_for_more_tokens: ({"length": 1}, {"length": 1}),
+    siblings_that_do_not_fit: {},
+    a_retry: {"expired": 1},
+    a_retry_on_another_decoder: {"expired": 1},
+    a_ticket_after_its_lease: {"expired": 1},
+    a_lease_that_ends_in_the_read: {},
+    a_read_that_outlasts_all_patience: {"freed_in_read": 1},
+    a_list_of_prompts: {"other_prompt": 1},
+    a_list_that_starts_with_a_longer_prompt: {"length": 1},
+    only_a_ticket_for_more_tokens: {"length": 1},
 }
 
 
@@ -153,37 +153,20 @@ def test_vllm_alone_answers_from_another_prompt(server, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_with_kvpack_on_both_sides(server, log, case):
-    source, decoder, is_right = play(server, case, "strict", "strict")
+    source, decoder, is_right = play(server, case, "on", "on")
     assert is_right
-    assert unused(decoder) == CASES[case][0]
-    assert log.text.count("kvpack does not use a request's ticket from 127.0.0.1:") == len(CASES[case][0])
+    assert unused(decoder) == CASES[case]
+    assert log.text.count("kvpack does not use a request's ticket from 127.0.0.1:") == len(CASES[case])
     assert not any(each.levelno == logging.ERROR and each.name == "vllm.kvpack" for each in log.records)
     if case is not only_a_ticket_for_more_tokens:  # whose blocks wait for their lease
         run([decoder, source], lambda: not source.scheduler.requests)
     assert not decoder.scheduler.requests
 
 
-@pytest.mark.parametrize("case", [case for case, (_, counts) in CASES.items() if counts])
-def test_with_a_peer_that_has_no_kvpack(server, case):
-    _, decoder, is_right = play(server, case, "off", "on")
-    assert is_right
-    assert unused(decoder) == CASES[case][1]
-
-
-def test_the_first_request_with_a_ticket_is_the_one_that_reads(server):
-    """A list's ticket is its first prompt's, even if the second is the first to hear from the peer."""
-    source, decoder, requests = a_list_of_prompts(functools.partial(server, kvpack="off"), server)
-    tickets = decoder.scheduler.connector._tickets
-    run([], lambda: tickets.is_ready(requests[0]))
-    assert not tickets.is_ready(requests[1])
-    assert answers([decoder, source], *requests) == [{PENGUIN}, {TOMATO}]
-
-
-@pytest.mark.parametrize("mode", ["on", "off"])
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
-def test_siblings_that_fit_compute_only_their_last_token(server, mode, prefix_caching, groups):
-    source = server(kvpack=mode, groups=groups, prefix_caching=False)
+def test_siblings_that_fit_compute_only_their_last_token(server, prefix_caching, groups):
+    source = server(groups=groups, prefix_caching=False)
     decoder = server(groups=groups, prefix_caching=prefix_caching and groups != GROUPS["mamba"])
     answers([decoder], send(decoder, PENGUIN, 70))
     if not prefix_caching:
@@ -192,23 +175,57 @@ def test_siblings_that_fit_compute_only_their_last_token(server, mode, prefix_ca
     siblings = [send(decoder, PENGUIN, 200, ticket) for _ in range(4)]
     assert answers([decoder, source], *siblings) == [{PENGUIN}] * 4
     assert [each.loaded for each in siblings] == [199] * 4
-    assert len(decoder.loaded_blocks) == {"on": 4, "off": 1}[mode]
+    assert len(decoder.loaded_blocks) == 4
 
 
-def test_siblings_fail_with_the_read_that_they_wait_for(server):
-    source, decoder = server(kvpack="off", dtype="bfloat16"), server()
-    ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
-    siblings = [send(decoder, PENGUIN, 100, ticket) for _ in range(2)]
-    run([decoder], lambda: all(each.num_computed_tokens for each in siblings))
-    go.set()
-    assert answers([decoder, source], *siblings) == [None, None]
-    run([decoder], lambda: not decoder.scheduler.requests)
+@pytest.mark.parametrize("way", [{}, BUFFERED], ids=["nixl", "shared"])
+def test_a_sample_that_comes_after_the_first_is_done_still_reads(server, log, monkeypatch, way):
+    monkeypatch.setattr(ledger, "LINGER_SECONDS", 60)
+    with stand_in_device.installed():
+        source, decoder = server(**way), server(prefix_caching=False)
+        ticket = ticket_for(source, PENGUIN, 100)
+    for index in range(4):
+        monkeypatch.setattr(ledger, "LINGER_SECONDS", 60 * (index < 3))
+        sample = send(decoder, PENGUIN, 100, ticket, name=f"{index}_cmpl")
+        assert answers([decoder, source], sample) == [{PENGUIN}]
+        assert sample.loaded == 99
+        run([decoder, source], lambda: was_notified(source, ticket))
+    run([decoder, source], lambda: not holds(source, ticket))
+    assert not [record for record in log.records if record.levelno >= logging.ERROR]
+    assert not metrics(source)["nixl_num_kv_expired_reqs_total"]
+
+
+def test_a_dropped_ticket_sends_no_more_heartbeats(server):
+    source, decoder = server(), server()
+    request = send(decoder, TOMATO, 100, ticket_for(source, PENGUIN, 100), max_tokens=500)
+    run([decoder, source], lambda: request.answer)
+    assert decoder.scheduler.connector.connector_scheduler._heartbeat_by_engine == {}
+
+
+@pytest.mark.parametrize(("word", "delta"), [(PENGUIN, -7), (TOMATO, None)])
+def test_a_dropped_ticket_shifts_no_positions(server, word, delta):
+    source, decoder = server(), server()
+    request = send(decoder, word, 100, ticket_for(source, PENGUIN, 100) | {"mrope_position_delta": -7})
+    assert answers([decoder, source], request) == [{word}]
+    assert request.sampling_params.extra_args["kv_transfer_params"]["mrope_position_delta"] == delta
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_peers_end_is_noticed_without_a_timeout(monkeypatch, host):
+    monkeypatch.setattr(handshake, "TIMEOUT_SECONDS", math.inf)
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as peer:
+        port = peer.bind_to_random_port("tcp://127.0.0.1")
+        first = wire.Channel(host, port)
+        peer.recv_multipart()
+    for channel in (first, wire.Channel(host, port)):
+        reply = channel.ask(ledger.Question("request", b"", "hold", False))
+        run([], lambda: channel.wait(reply) == "unreachable")  # noqa: B023
 
 
 @pytest.mark.parametrize(("grace_seconds", "counts"), [(60, {}), (0, {"expired": 4})])
 def test_a_request_that_waits_for_room_asks_again(server, monkeypatch, grace_seconds, counts):
-    monkeypatch.setattr(stale_tickets, "_RENEWAL_SECONDS", 0)
-    monkeypatch.setattr(side_channel, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(reader, "_RENEWAL_SECONDS", 0)
+    monkeypatch.setattr(wire, "_PATIENCE_SECONDS", 1)
 
     def start_source():
         source = server()
@@ -225,14 +242,15 @@ def test_a_ticket_for_one_engine_is_not_read_from_another(server):
     others = ticket_for(other, TOMATO, 100)
     answers([decoder, other], send(decoder, TOMATO, 100, others))
     ticket = ticket_for(source, PENGUIN, 100) | {"remote_engine_id": others["remote_engine_id"]}
-    assert answers([decoder, source, other], send(decoder, PENGUIN, 100, ticket)) == [{PENGUIN}]
-    assert unused(decoder) == {"other_prompt": 1}
+    request = send(decoder, PENGUIN, 100, ticket)
+    assert answers([decoder, source, other], request) == [{PENGUIN}]
+    assert request.loaded == 99
 
 
 @pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
 @pytest.mark.parametrize("patience", [0, 1], ids=["late", "at-once"])
 def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monkeypatch, groups, patience):
-    monkeypatch.setattr(side_channel, "_PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(wire, "_PATIENCE_SECONDS", patience)
     options = {"groups": groups, "prefix_caching": groups == [Full()]}
     source, decoder = server(**options), server(**options)
     for cache in decoder.caches.values():
@@ -256,25 +274,21 @@ def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monke
 
 
 def test_an_answer_that_comes_a_step_late_confirms_a_slow_read(server, monkeypatch):
-    monkeypatch.setattr(stale_tickets, "_TRUSTED_SHARE", 0)
+    monkeypatch.setattr(reader, "_TRUSTED_SHARE", 0)
     source, decoder = server(), server()
     answer, go = source.scheduler.connector._ledger.answer, threading.Event()
-    monkeypatch.setattr(
-        source.scheduler.connector._ledger,
-        "answer",
-        lambda name, more: (more > 0 or go.wait(4)) and answer(name, more),
-    )
+    late = lambda question: (question.verb == "hold" or go.wait(4)) and answer(question)  # noqa: E731
+    monkeypatch.setattr(source.scheduler.connector._ledger, "answer", late)
     request = send(decoder, PENGUIN, 100, ticket_for(source, PENGUIN, 100))
-    run([decoder, source], lambda: decoder.scheduler.connector._tickets._unconfirmed)
+    run(
+        [decoder, source],
+        lambda: decoder.scheduler.connector._reader._tickets[request.request_id].state == "confirming",
+    )
     step(decoder)
     assert request.answer is None
     go.set()
     assert answers([decoder, source], request) == [{PENGUIN}]
     assert (request.loaded, unused(decoder)) == (99, {})
-
-
-def lora(name):
-    return {"lora_request": LoRARequest(name, 1, f"/adapters/{name}")}
 
 
 def image(name, embeds=None):
@@ -300,14 +314,12 @@ def _no_encoder(monkeypatch):
 @pytest.mark.parametrize(
     ("prefilled", "other"),
     [
-        (lora("a"), lora("b")),
-        (lora("a"), {}),
         (image("a"), image("b")),
         ({}, image("b")),
         (image("a", torch.randn(20, 8)), image("b", torch.randn(20, 8))),
         (embeddings(0), embeddings(1)),
     ],
-    ids=["adapter", "no-adapter", "image", "added-image", "image-embedding", "prompt-embedding"],
+    ids=["image", "added-image", "image-embedding", "prompt-embedding"],
 )
 def test_the_same_tokens_may_still_be_another_prompt(server, prefilled, other):
     source, decoder = server(), server()
@@ -327,18 +339,8 @@ def test_a_decoder_that_lacks_the_images_loads_them_or_fails(server, log, media)
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [{PENGUIN}]
     run([decoder, source], lambda: not holds(source, ticket))
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [None]
-    assert "Its load fails, since its images are not here" in log.text
+    assert "It fails, since its images are not here" in log.text
     assert not decoder.scheduler.requests
-
-
-@pytest.mark.usefixtures("_no_encoder")
-def test_nothing_is_computed_from_a_placeholder_after_a_stock_peer(server):
-    source, decoder = server(kvpack="off"), server()
-    ticket = ticket_for(source, PENGUIN, 50, **image("a"))
-    siblings = [send(decoder, PENGUIN, 50, ticket, **PLACEHOLDER) for _ in range(2)]
-    assert answers([decoder, source], *siblings) == [{PENGUIN}] * 2
-    assert [each.loaded for each in siblings] == [49, 49]
-    assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **PLACEHOLDER)) == [None]
 
 
 @pytest.mark.usefixtures("_no_encoder")
@@ -358,9 +360,8 @@ def test_a_router_need_pass_on_nothing_but_vllms_own_fields(server):
 
 
 @pytest.mark.parametrize("field", ["remote_block_ids", "remote_port", "remote_host"])
-def test_a_damaged_ticket_is_not_used(server, log, monkeypatch, field):
+def test_a_damaged_ticket_is_mended_or_not_used(server, log, field):
     source, decoder = server(), server()
-    monkeypatch.setattr(side_channel, "TIMEOUT_SECONDS", 0.1 if field == "remote_port" else 5)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as closed:
         port = closed.bind_to_random_port("tcp://127.0.0.1")
     damage = {"remote_block_ids": [[9, 8]], "remote_port": port, "remote_host": "\nforged line"}
@@ -368,7 +369,9 @@ def test_a_damaged_ticket_is_not_used(server, log, monkeypatch, field):
     del ticket["tp_size"]  # so that vLLM sends no heartbeats there
     request = send(decoder, PENGUIN, 100, ticket)
     assert answers([decoder, source], request) == [{PENGUIN}]
-    assert (request.loaded, sum(unused(decoder).values())) == (0, 1)
+    assert (request.loaded, sum(unused(decoder).values())) == (
+        (99, 0) if field == "remote_block_ids" else (0, 1)
+    )
     assert "\nforged" not in log.text
 
 
@@ -395,18 +398,17 @@ def test_a_preempted_request_does_not_read_again(server):
     assert (request.num_preemptions, decoder.loaded_blocks, unused(decoder)) == (1, [2], {})
 
 
-@pytest.mark.parametrize("mode", ["on", "off"])
-def test_an_aborted_sibling_frees_nothing_that_another_reads(server, mode):
-    source, decoder = server(kvpack=mode), server()
+def test_an_aborted_sibling_frees_nothing_that_another_reads(server):
+    source, decoder = server(), server()
     ticket, go = ticket_for(source, PENGUIN, 100), delay_reads(decoder)
-    reader = send(decoder, PENGUIN, 100, ticket)
+    first = send(decoder, PENGUIN, 100, ticket)
     run([decoder], lambda: decoder.loaded_blocks)
     decoder.abort(send(decoder, PENGUIN, 100, ticket))
     step(decoder)
     assert decoder.loaded_blocks == [2]  # a further 0 would tell the peer to free them
     go.set()
-    assert answers([decoder, source], reader) == [{PENGUIN}]
-    assert (reader.loaded, unused(decoder)) == (99, {})
+    assert answers([decoder, source], first) == [{PENGUIN}]
+    assert (first.loaded, unused(decoder)) == (99, {})
     run([decoder, source], lambda: not holds(source, ticket))
 
 
@@ -439,27 +441,25 @@ def test_a_promise_outlives_the_lease_and_a_reset_of_the_cache(server):
 @pytest.mark.parametrize("seconds", [-1e6, 1e6])
 def test_the_two_clocks_need_not_agree(server, monkeypatch, seconds):
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + seconds)
-    monkeypatch.setattr("kvpack.vllm._handoff.ledger.time", clock)
+    monkeypatch.setattr("kvpack.vllm.tickets.ledger.time", clock)
     for case in (a_lease_that_ends_in_the_read, a_read_that_outlasts_all_patience):
         _, decoder, is_right = play(server, case, "on", "on")
-        assert (is_right, unused(decoder)) == (True, CASES[case][0])
+        assert (is_right, unused(decoder)) == (True, CASES[case])
 
 
 def test_a_malformed_question_does_not_end_the_listener(server):
     source, decoder = server(), server()
     ticket = ticket_for(source, PENGUIN, 100)
-    channel = side_channel.Channel("127.0.0.1", ticket["remote_port"])
-    reply = channel.ask(ticket["remote_request_id"], "many")
+    channel = wire.Channel("127.0.0.1", ticket["remote_port"])
+    reply = channel.ask(("too", "short"))
     run([], lambda: channel.wait(reply) == "unreachable")
     request = send(decoder, PENGUIN, 100, ticket)
     answers([decoder, source], request)
     assert request.loaded == 99
 
 
-@pytest.mark.parametrize("mode", ["on", "off"])
-def test_what_both_sides_remember_is_bounded(server, monkeypatch, mode):
-    monkeypatch.setattr(stale_tickets, "SPENT_LIMIT", 5)
-    source, decoder = server(kvpack=mode), server()
+def test_both_sides_forget_what_is_over(server):
+    source, decoder = server(), server()
     for index in range(20):
         ticket = ticket_for(source, PENGUIN, 20, first_token=index)
         requests = [send(decoder, PENGUIN, 20, ticket, first_token=index + other) for other in (0, 0, 1)]
@@ -467,13 +467,13 @@ def test_what_both_sides_remember_is_bounded(server, monkeypatch, mode):
     run([decoder, source], lambda: not source.scheduler.requests)
     step(decoder)
 
-    def sizes(*owners):
-        values = [each for owner in owners if owner for each in vars(owner).values()]
-        return sum(len(each) for each in values if isinstance(each, dict | set))
+    def held(owner):
+        return {
+            name: len(each) for name, each in vars(owner).items() if isinstance(each, dict | set) and each
+        }
 
-    tickets = decoder.scheduler.connector._tickets
-    assert len(tickets._spent) == (5 if mode == "off" else 0)
-    assert tickets._echo == Echo()
-    assert sizes(tickets) == len(tickets._spent) + len(tickets._channels)
-    assert sizes(*tickets._channels.values()) <= 3  # the last words to the peer are not waited for
-    assert sizes(getattr(source.scheduler.connector, "_ledger", None)) == 0
+    tickets = decoder.scheduler.connector._reader
+    assert held(tickets) == {"_channels": 1}
+    assert held(*tickets._channels.values())["_pending"] <= 4  # the last words to the peer are not waited for
+    assert [held(each.scheduler.connector._ledger) for each in (source, decoder)] == [{"_digests": 1}] * 2
+    assert decoder.worker._receiver.loads == {}

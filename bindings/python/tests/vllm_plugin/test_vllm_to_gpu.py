@@ -4,13 +4,12 @@ import pytest
 import stand_in_device
 import torch
 from hand_offs import (
-    ANNOUNCING_GPU,
     BUFFERED,
     GDN,
     GEMMA,
     GPU,
     MAMBA,
-    STOCK_CPU,
+    STOCK_GPU,
     hand_off,
     hybrid_is_right,
     is_plain,
@@ -19,12 +18,10 @@ from hand_offs import (
     prefill,
 )
 from prompts import PENGUIN, answers, holds, run, send, step, ticket_for
-from renaming import hide_attribute
 
 from kvpack import _device
-from kvpack.vllm._adapter import names
 
-WAYS = pytest.mark.parametrize("way", [ANNOUNCING_GPU, BUFFERED], ids=["vram", "host-buffer"])
+WAYS = pytest.mark.parametrize("way", [GPU, BUFFERED], ids=["vram", "host-buffer"])
 
 
 @pytest.fixture
@@ -41,7 +38,7 @@ def gpu(node):
 
 @WAYS
 def test_cpus_and_gpus_feed_one_gpu(node, gpu, log, way):
-    cpu, other, decoder = node(), node(**GPU), gpu(**way | {"kvpack": "strict"})
+    cpu, other, decoder = node(), node(**GPU), gpu(**way)
     for num_tokens in (97, 200):
         before = _device.taken.total()
         assert is_plain(hand_off(cpu, decoder, "native", num_tokens), num_tokens)
@@ -76,18 +73,18 @@ def test_a_sliding_window_hybrid(node, gpu, way):
 @pytest.mark.parametrize(
     ("peer", "own", "layout"),
     [
-        (STOCK_CPU | {"dtype": "float16"}, {"dtype": "float16"}, "native"),
+        ({"dtype": "float16"}, {"dtype": "float16"}, "native"),
         (BUFFERED | {"kvpack_send_layout": "amx"}, {}, "plain"),
         ({"ranks": 2}, {}, "native"),
     ],
-    ids=["stock-fp16", "packed-on-the-way", "ranks"],
+    ids=["fp16", "packed-on-the-way", "ranks"],
 )
 def test_other_peers_that_hold_packed_blocks(node, gpu, peer, own, layout):
     assert is_plain(hand_off(node(**peer), gpu(**BUFFERED, **own), layout))
 
 
 def test_a_peer_that_is_forgotten_as_its_read_ends_is_still_unpacked(node, gpu):
-    source, decoder = node(), gpu(**ANNOUNCING_GPU)
+    source, decoder = node(), gpu(**GPU)
     ticket, nixl = prefill(source, 97, "native"), decoder.worker.connector_worker
     results = nixl.get_transfer_results
 
@@ -126,15 +123,8 @@ def test_an_earlier_turn_is_read_back(node, gpu, way):
 
 
 def test_vllm_alone_never_reads_a_turn_back(node, gpu):
-    source, decoder = node(**BUFFERED | {"kvpack": "off"}, **CHAT), node(**GPU, **CHAT)
+    source, decoder = node(**BUFFERED | STOCK_GPU, **CHAT), node(**STOCK_GPU, **CHAT)
     _, request = a_second_turn(source, decoder)
     step(source)
     assert request.status.name == "WAITING_FOR_REMOTE_KVS"
     assert not any(source.loaded_blocks)
-
-
-def test_a_release_without_a_name_says_so_and_refuses(node, log, monkeypatch):
-    hide_attribute(monkeypatch, names.StepLoads.at, "reqs_to_recv")
-    source, decoder = node(), node(**ANNOUNCING_GPU)
-    assert "kvpack runs without taking a CPU's blocks" in log.text
-    assert hand_off(source, decoder, "native") is None

@@ -133,6 +133,11 @@ class OffloadingConnector(ToyStore):
     """vLLM's own does not start on a CPU without a plugin."""
 
 
+class WithPeers(ToyStore):
+    def get_handshake_metadata(self):
+        return None
+
+
 def tokens_of(cache, table, layout):
     blocks = cache[table]
     if layout != "plain":

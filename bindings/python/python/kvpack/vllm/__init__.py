@@ -1,14 +1,14 @@
-"""kvpack inside vLLM. Importing this needs neither vLLM nor torch."""
+"""kvpack inside vLLM. Only these two names are public, and importing them needs neither vLLM nor torch."""
 
 from .._native import reshape_and_cache
-from ._handoff.settings import read_mode
+from .settings import read_mode
 
 __all__ = ["register", "reshape_and_cache"]
 
 
 def register() -> None:
-    """Replaces vLLM's CPU packer and extends its NIXL connectors, as far as `KVPACK_VLLM` allows."""
+    """Extends vLLM's KV connectors, unless `KVPACK_VLLM` is `off`."""
     if (mode := read_mode()) != "off":
-        from ._connector import startup
+        from . import startup
 
         startup.install(mode)

@@ -1,1 +1,0 @@
-"""Puts the hand-off and the fixes into a server, through the public methods of vLLM's connectors."""

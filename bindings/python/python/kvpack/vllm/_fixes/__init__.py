@@ -1,1 +1,0 @@
-"""One file for each bug of vLLM's that kvpack works around."""

@@ -1,0 +1,166 @@
+"""The methods of NIXL's worker that kvpack replaces, since no public one shows a peer or a transfer."""
+
+import inspect
+import threading
+import time
+import traceback
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_NOTIF_PREFIX
+
+from .. import compat, handshake
+from ..compat import replace_method
+from ..formats import Refusal
+from .conversion import SameHostConversion
+from .receiver import Receiver
+
+_FAILED_READS = ("transfer_setup_failed", "transfer_failed", "transfer_exception")
+
+
+def check_peers(nixl: Any, receiver: Receiver, own_fields: dict[str, Any]) -> None:
+    """kvpack's check takes the place of vLLM's. A server that only pushes leaves most of it to its peer."""
+    own, role, nixl.enforce_compat_hash = receiver.own, nixl.kv_transfer_config.kv_role, False
+    gpu_hash = None if own.is_cpu else own_fields["compatibility_hash"]
+    receives = not own.pushes or role == "kv_consumer" or (own.is_cpu and role == "kv_both")
+
+    def shake_hands(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(stock).bind(*args, **kwargs).arguments
+        host, port, engine_id = call["host"], call["port"], call["expected_engine_id"]
+        try:
+            peer = handshake.meet(host, port, call.get("remote_pp_size", 1), call["remote_tp_size"], gpu_hash)
+            if not peer:
+                receiver.peers[engine_id] = None
+            elif receives:
+                receiver.peers[engine_id], note = receiver.prepare(peer)
+            agents = stock(*args, **kwargs)
+        except Exception as error:
+            receiver.peers.pop(engine_id, None)
+            if isinstance(error, Refusal):
+                receiver.report.refusal(host, port, engine_id, error, is_request=False)
+                traceback.clear_frames(error.__traceback__)  # which would keep shared memory attached
+            raise
+        if peer and receives:
+            receiver.report.admission(peer, f"{receiver.peers[engine_id]}{note}")
+        return agents
+
+    def add_agent(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM sees an admitted peer in such a way that it does nothing to the blocks that kvpack will do."""
+        if isinstance(conversion := receiver.peers.get(agent.engine_id), SameHostConversion):
+            return nixl.nixl_wrapper.add_remote_agent(agent.agent_metadata)  # only for heartbeats
+        agent.kv_cache_layout = agent.kv_cache_layout.removesuffix(handshake.MARK)
+        if own.is_cpu:
+            agent.attn_backend_name = own_fields["attn_backend_name"]
+        if own.pairs_blocks and not own.states:  # `Pairing` has expanded the peer's ids
+            compat.count_blocks_singly(agent)
+        try:
+            return stock(agent, *args, **kwargs)
+        except AssertionError as error:  # up to 0.35, for some peers with more ranks
+            if not (conversion and (ranks := conversion.peer.tensor_ranks) > own.tensor_ranks):
+                raise
+            cause = f"this vLLM cannot join its {ranks} ranks into {own.tensor_ranks} ({error!r})"
+            remedy = "give both the same --block-size, and it no more ranks than the model has KV heads"
+            raise Refusal("parallelism", cause, remedy) from None
+
+    def forget(stock: Any, engine_id: str, *args: Any, **kwargs: Any) -> None:
+        receiver.peers.pop(engine_id, None)
+        stock(engine_id, *args, **kwargs)
+
+    def log_failure(stock: Any, *args: Any, **call: Any) -> None:
+        """vLLM logs a traceback for a failed read or handshake, and for each request that waited for one."""
+        load, error = receiver.loads.get(call.get("req_id", "")), call.get("error") or call.get("xfer_state")
+        if load and isinstance(error, Refusal):
+            load.refusal = error
+        elif load and call.get("failure_type") in _FAILED_READS:
+            receiver.explain_failure(load, error)
+        if not (isinstance(error, Refusal) or (load and load.refusal)):
+            stock(*args, **call)
+
+    def copy_to_the_device(stock: Any, request: str, transfer: Any) -> None:
+        conversion = receiver.loads[request].conversion if request in receiver.loads else None
+        if not (conversion and conversion.converts):  # which takes the copy's place
+            stock(request, transfer)
+
+    replace_method(nixl, "_nixl_handshake", shake_hands)
+    replace_method(nixl, "add_remote_agent", add_agent)
+    replace_method(nixl, "_cleanup_remote_engine", forget)
+    replace_method(nixl, "_log_failure", log_failure)
+    replace_method(nixl, "sync_recved_kv_to_device", copy_to_the_device)
+    if own.is_cpu:  # the conversion includes it
+        nixl.post_process_device_kv_on_receive = lambda *_, **__: None
+
+
+class Pull:
+    """Through NIXL, or from shared memory."""
+
+    def __init__(self, nixl: Any, receiver: Receiver) -> None:
+        self._nixl, self._receiver, self._in_shared_memory = nixl, receiver, set[str]()
+        replace_method(nixl, "_read_blocks_for_req", self._read)
+
+    def _read(self, stock: Any, request: str, transfer: Any) -> Any:
+        """vLLM calls this again after a handshake."""
+        nixl, receiver, remote = self._nixl, self._receiver, transfer.remote
+        conversion = receiver.peers.get(remote.engine_id)
+        shared = conversion if isinstance(conversion, SameHostConversion) else None
+        if shared and remote.engine_id in nixl._remote_agents and shared.let_go_if_ended():
+            nixl._cleanup_remote_engine(remote.engine_id, log_eviction=False)  # another may now have its id
+        if remote.engine_id not in nixl._remote_agents:
+            return nixl._background_nixl_handshake(request, remote.engine_id, transfer)
+        if request not in receiver.loads:  # it only tells a GPU that is left to vLLM to free its blocks
+            return None if conversion else stock(request, transfer)
+        load = receiver.start(request)
+        if receiver.own.pairs_blocks and not (load.refusal or shared):
+            with receiver.failing_alone(load):  # up to 0.33 vLLM would pair unlike blocks wrongly
+                remote.block_ids, remote.num_tokens = load.conversion.pairing.peer_blocks(load)
+        if load.refusal:
+            _fail(nixl, request)
+        elif shared:
+            del nixl._recving_metadata[request]
+            self._in_shared_memory.add(request)
+        else:
+            stock(request, transfer)
+
+    def step(self) -> set[str]:
+        """Gives the loads that have arrived without vLLM's knowledge."""
+        arrived, self._in_shared_memory = self._in_shared_memory, set()
+        return arrived
+
+
+class Push:
+    """vLLM would push the oldest prefill with a request's name. A decoder with kvpack asks for its own."""
+
+    def __init__(self, nixl: Any, receiver: Receiver) -> None:
+        self._nixl, self._receiver, self._lock = nixl, receiver, threading.Lock()
+        self._waiting: list[dict[str, Any]] = []  # since a decoder may ask before the lease has begun
+        replace_method(nixl, "_do_send_reg_notif", self._ask)
+        replace_method(nixl, "_handle_push_reg_notif", self._hear)
+
+    def _ask(self, stock: Any, request: str, registration: dict[str, Any]) -> None:
+        if request not in self._receiver.loads or (load := self._receiver.start(request)).refusal:
+            _fail(self._nixl, request)
+        else:
+            stock(request, registration | ({"kvpack": load.promise.fields} if load.promise else {}))
+
+    def _hear(self, stock: Any, notice: bytes) -> None:
+        registration = msgspec.msgpack.decode(notice.removeprefix(PUSH_REG_NOTIF_PREFIX))
+        if "kvpack" in registration:
+            self.step(registration)
+        else:
+            stock(notice)
+
+    def step(self, *registrations: dict[str, Any]) -> set[str]:
+        with self._lock:
+            wanted, self._waiting, nixl = [*self._waiting, *registrations], [], self._nixl
+            for each in wanted:
+                request, blocks = each["kvpack"]["remote_request_id"], each["kvpack"]["remote_block_ids"]
+                if time.perf_counter() < nixl._reqs_to_send.get(request, 0):
+                    nixl._deferred_push_inbox.put((request, blocks, each))
+                    nixl._push_writer_wake.set()
+                elif request in nixl._reqs_to_process:
+                    self._waiting.append(each)
+        return set()
+
+
+def _fail(nixl: Any, request: str) -> None:
+    nixl.xfer_stats.record_failed_transfer()
+    nixl._failed_recv_reqs.put(request)

@@ -1,0 +1,99 @@
+"""The part of the extended NIXL connector that runs in a worker."""
+
+from dataclasses import replace
+from typing import Any
+
+from .. import compat, fixes, handshake, model
+from ..describe import describe
+from ..formats import Refusal
+from ..measure import measure_layers
+from ..metrics import Metrics
+from ..settings import BadSetting
+from ..tickets.orders import Digests, Load, Orders
+from . import host_buffer, transports
+from .receiver import RESCALED, Receiver
+
+
+class Worker(Metrics):
+    """Its methods are in the order in which vLLM calls them."""
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        nixl, config = self.connector_worker, self._vllm_config
+        own = describe(config, self._kv_cache_config, kv_caches, compat.is_a(type(self), "NixlPushConnector"))
+        self._shared = host_buffer.install(nixl, own) if nixl.use_host_buffer else None
+        super().register_kv_caches(kv_caches)
+        fields = handshake.decode(nixl.xfer_handshake_metadata)
+        own = replace(
+            own,
+            block_size=fields["block_size"],
+            blocks_per_id=compat.blocks_per_id(fields, own.groups),
+            in_gpu_memory=handshake.is_in_gpu_memory(fields),
+            host_buffers=nixl.host_xfer_buffers,
+        )
+        if own.is_cpu and (why := own.why_unsupported()):
+            raise BadSetting(f"kvpack cannot hand this cache off, since {why}. KVPACK_VLLM=off turns it off.")
+        offer = self._shared.describe(own, fields["engine_id"]) if self._shared else None
+        self._announcement = replace(own, layers=host_buffer.fill_with_kvpack(nixl, own), shared_buffer=offer)
+        self.kvpack_report.start(self._announcement.packed_layouts)
+
+        self._model = model.of(config)
+        self._receiver = Receiver(own, self._model, self.kvpack_report)
+        self._orders, self._updates_seen = Orders(), self._model.updates
+        self._model.news[model.BASE] = self._receiver.weights
+        transports.check_peers(nixl, self._receiver, fields)
+        self._transport = (transports.Push if own.pushes else transports.Pull)(nixl, self._receiver)
+        compat.replace_method(nixl, "_get_new_notifs", self._end_leases)
+
+    def get_handshake_metadata(self) -> Any:
+        """vLLM asks at startup, and again after a sleep or a weight update, when it has encoded it afresh."""
+        if payload := super().get_handshake_metadata():
+            handshake.announce(payload, self._announcement)
+        return payload
+
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
+        metadata, receiver = self._get_connector_metadata(), self._receiver
+        self._orders = metadata.kvpack_orders
+        if self._updates_seen != self._model.updates:
+            self._note_new_weights()
+        for blocks in self._orders.to_wipe:
+            receiver.wipe(blocks)
+        for request in self._orders.abandoned & receiver.loads.keys():
+            receiver.loads[request].refusal = Refusal("push", "none came within two leases", "see its log")
+            self.connector_worker._failed_recv_reqs.put(request)
+        for request, transfer in metadata.reqs_to_recv.items():
+            if any(blocks := [list(ids) for ids in transfer.local_block_ids]):
+                load = self._orders.loads.get(request, Load())
+                receiver.loads[request] = replace(load, remote=transfer.remote, blocks=blocks)
+        super().start_load_kv(*args, **kwargs)
+
+    def _note_new_weights(self) -> None:
+        own, self._updates_seen = self._receiver.own, self._model.updates
+        scaled = {name: own.caches[name] for name, each in own.layers.items() if each.scales}
+        is_rescaled = measure_layers(self._vllm_config, own.settings, scaled).items() - own.layers.items()
+        weights = RESCALED if is_rescaled else self._model.digest()
+        self._receiver.weights = self._model.news[model.BASE] = weights
+
+    def _end_leases(self, stock: Any) -> set[str]:
+        """Of blocks that a decoder is done with, as NIXL's own notice would."""
+        nixl = self.connector_worker
+        ended = {name for name in self._orders.read if nixl._reqs_to_send.pop(name, None) is not None}
+        nixl._reqs_to_process -= ended
+        return ended.union(stock())
+
+    def get_transfer_results(self, *args: Any, **kwargs: Any) -> Any:
+        arrived, results = self._transport.step(), super().get_transfer_results(*args, **kwargs)
+        for request in arrived | results.finished_recving:
+            has_arrived = request not in results.failed_recving
+            with fixes.compiling_unwatched():  # a GPU compiles its kernel for each kind of CPU that it meets
+                if self._receiver.finish(request, has_arrived) != has_arrived:
+                    results.failed_recving.add(request)
+                    self.connector_worker.xfer_stats.record_failed_transfer()
+        orders, self._orders = self._orders, Orders()
+        results.finished_sending |= orders.sent
+        results.finished_recving |= arrived | orders.received | orders.failed
+        results.failed_recving |= orders.failed
+        return results
+
+    def build_connector_worker_meta(self) -> Any:
+        news, self._model.news = self._model.news, {}
+        return Digests(news) if news else super().build_connector_worker_meta()

@@ -1,0 +1,45 @@
+"""What a scheduler tells its workers at a step, and what they tell it.
+
+It holds some news back from the engine, and later has the workers report it again. That lets them act first,
+and makes the engine look at the connector's output in a step that would otherwise have none.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..formats import Refusal
+from .ledger import Promise
+
+
+@dataclass
+class Load:
+    """A worker's one record of a request's transfer. Without a confirmed ticket, it starts empty."""
+
+    promise: Promise | None = None
+    end: int = 0  # the token after its last
+    request_tokens: int = 0
+    table_lengths: list[int] = field(default_factory=list)  # in each group, transferred or not
+    lora_request: Any = None
+    # The worker adds the rest.
+    remote: Any = None  # vLLM's own record of the peer
+    blocks: list[list[int]] = field(default_factory=list)  # by transferred group, up to the last token
+    conversion: Any = None  # from its start on, since the peer may be forgotten meanwhile
+    refusal: Refusal | None = None
+
+
+@dataclass
+class Orders:
+    loads: dict[str, Load] = field(default_factory=dict)  # by request, as each set is
+    sent: set[str] = field(default_factory=set)  # to report: their blocks can be freed
+    received: set[str] = field(default_factory=set)  # to report: their load is over
+    failed: set[str] = field(default_factory=set)  # to report, though no transfer runs for them
+    abandoned: set[str] = field(default_factory=set)  # their push has not come, and never will
+    read: set[str] = field(default_factory=set)  # a decoder is done with them, so their lease ends
+    to_wipe: list[list[list[int]]] = field(default_factory=list)  # by transferred group
+
+
+class Digests(dict[str, str]):
+    """By name, of the weights and adapters that the workers have loaded since they last said."""
+
+    def aggregate(self, other: "Digests") -> "Digests":
+        return Digests(self | other)
