@@ -76,9 +76,10 @@ def assert_tells_apart(right, wrong, tolerance=TOLERANCE):
 
 def check_against_the_gpu(gpu, decoder, prompts, tolerance=TOLERANCE, skipping="attention"):
     """The last two prompts share a prefix."""
+    converted = decoder.metric("kvpack_converted_requests_total") + len(prompts)
     salts = [None] * (len(prompts) - 2) + ["shared"] * 2
     right = [from_the_gpus_own(gpu, decoder, *each) for each in zip(prompts, salts, strict=True)]
-    decoder.wait_until(lambda: decoder.metric("kvpack_converted_requests_total") == len(prompts))
+    decoder.wait_for_metric(converted, "kvpack_converted_requests_total")
     decoder.wait_until(lambda: decoder.metric("prefix_cache_hits_total") > 0)
     with decoder.switched_on(f"skip-{skipping}"):
         wrong = [from_the_gpus_own(gpu, decoder, prompt) for prompt in prompts]

@@ -26,7 +26,7 @@ def _use_host_buffer(connector):
 
 def _move_to_the_device(worker):
     """Only for kvpack: vLLM's own copy would put its indices on a real device."""
-    if os.environ["KVPACK_VLLM"] != "off":
+    if os.environ.get("KVPACK_VLLM") != "off":
         caches = worker.device_kv_caches.items()
         worker.device_kv_caches = {name: stand_in_device.to_device(cache) for name, cache in caches}
     # What an unsaved slot holds is then the same in every run.

@@ -19,7 +19,7 @@ def register():
     sleepy_nixl.install()
     if current_platform.is_cpu():  # a real GPU's server is otherwise left as it is
         register_on_a_cpu()
-    if os.environ["KVPACK_VLLM"] != "off":
+    if os.environ.get("KVPACK_VLLM") != "off":
         skip_conversions_on_request()
 
 
@@ -44,7 +44,7 @@ def register_on_a_cpu():
         FOR_GOOD.enter_context(stand_in_device.installed())
         FOR_GOOD.enter_context(stand_in_host_buffer.installed())
 
-    if os.environ["KVPACK_VLLM"] == "off":
+    if os.environ.get("KVPACK_VLLM") == "off":
         stock_pack = CpuPlatform.pack_kv_cache
 
         def pack_kv_cache(cls, kv_cache, indices):

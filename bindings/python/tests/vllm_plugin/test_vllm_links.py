@@ -25,8 +25,8 @@ def test_ranks_that_every_release_joins(node, theirs, ours, block_size):
 @pytest.mark.parametrize(
     ("peer", "cause", "remedy"),
     [
-        ({"ranks": 2, "block_size": 16}, "cannot join its 2 ranks into 1", "the same --block-size"),
-        ({"ranks": 4}, "cannot join its 4 ranks into 1", "no more ranks than the model has KV heads"),
+        ({"ranks": 2, "block_size": 16}, "cannot join its 2 ranks", "the same --block-size"),
+        ({"ranks": 4}, "cannot join its 4 ranks", "no more ranks than the model has KV heads"),
     ],
     ids=["smaller-blocks", "replicated-heads"],
 )
@@ -56,7 +56,8 @@ def test_ranks_that_do_not_divide(node, log, tmp_path):
 @pytest.fixture
 def break_the_link(monkeypatch):
     """Every peer claims GPU memory. The real failure needs a GPU, and is among the live scenarios."""
-    monkeypatch.setattr(handshake, "is_in_gpu_memory", lambda _: True)
+    decode = handshake.decode
+    monkeypatch.setattr(handshake, "decode", lambda payload: decode(payload) | {"region_mem_types": ["VRAM"]})
 
     def fail(node, call, kind=RuntimeError):
         failing = mock.Mock(side_effect=kind("NIXL_ERR_BACKEND"))

@@ -60,7 +60,7 @@ def test_the_same_checkpoint_is_taken_under_another_path_with_other_ranks(server
     shutil.copytree(model, tmp_path / "copy")
     weights = dict(reversed(checkpoint().items()))
     weights["matrix"] = torch.cat([torch.zeros(1).bfloat16(), weights["matrix"].flatten()])[1:]  # unaligned
-    overrides = {"max_position_embeddings": 4096, "eos_token_id": 7}
+    overrides = {"max_position_embeddings": 4096, "eos_token_id": 7, "max_model_len": 999}
     source = server(model=str(tmp_path / "copy"), **GPU, weights=weights, ranks=2, hf_overrides=overrides)
     assert outcome(source, server()) == "loaded"
 
@@ -93,9 +93,10 @@ def test_longrope_may_use_the_other_half_of_its_table(server, monkeypatch):
     assert [outcome(start(limit, **GPU), decoder) for limit in (900, 512)] == ["loaded", "refused"]
 
 
-def test_another_override_is_refused(server, log):
-    assert outcome(server(**GPU, hf_overrides={"rms_norm_eps": 0.1}), server()) == "refused"
-    assert "its model's rms_norm_eps is 0.1, not 1e-06" in log.text
+@pytest.mark.parametrize(("key", "own"), [("rms_norm_eps", 1e-6), ("a_new_key", None)])
+def test_another_override_is_refused(server, log, key, own):
+    assert outcome(server(**GPU, hf_overrides={key: 0.1}), server()) == "refused"
+    assert f"its model's {key} is 0.1, not {own}" in log.text
 
 
 def test_an_update_of_the_decoder_is_noticed_at_once(server):
@@ -133,13 +134,29 @@ def test_a_sparse_update_does_not_hide_the_one_before(server):
     assert outcome(source, decoder) == "refused"
 
 
-def test_an_update_in_a_kernels_own_format_leaves_the_weights_unknown(server):
+@pytest.mark.parametrize(
+    ("info", "expected"),
+    [({"names": ["norm"]}, "loaded"), ({"names": ["norm", "matrix"]}, "refused"), ({}, "refused")],
+    ids=["all-seen", "one-unseen", "unnamed"],
+)
+def test_an_update_that_passes_load_weights_by_leaves_the_weights_unknown(
+    server, monkeypatch, info, expected
+):
+    def update(*_):
+        decoder.model.load_weights([("norm", checkpoint()["norm"])])
+
+    monkeypatch.setattr(Worker, "update_weights", update)
     source, decoder = server(**GPU), server()
-    assert Worker.update_weights.without_kvpack
-    worker = SimpleNamespace(vllm_config=decoder.scheduler.vllm_config)
-    models._update_weights(lambda _: decoder.model.load_weights(checkpoint().items()), worker)
-    assert outcome(source, decoder) == "loaded"
-    models._update_weights(lambda _: None, worker)
+    Worker.update_weights(SimpleNamespace(vllm_config=decoder.scheduler.vllm_config), info)
+    assert outcome(source, decoder) == expected
+
+
+def test_so_does_a_reload_in_a_kernels_own_format(server, monkeypatch):
+    monkeypatch.setattr(Worker, "reload_weights", lambda *_, **__: None)
+    source, decoder = server(**GPU), server()
+    Worker.reload_weights(
+        SimpleNamespace(vllm_config=decoder.scheduler.vllm_config), is_checkpoint_format=False
+    )
     assert outcome(source, decoder) == "refused"
 
 
@@ -172,6 +189,15 @@ def test_an_adapter_counts_as_it_was_loaded_and_again_when_it_is_reloaded(server
     assert [outcome(source, decoder, lora_request=theirs) for _ in range(2)] == ["computed", "refused"]
     load(decoder, decoder.lora)
     assert outcome(source, decoder, lora_request=theirs) == "loaded"
+
+
+def test_an_adapter_with_other_scalings_is_refused(server, tmp_path):
+    source, decoder = server(**GPU), server()
+    decoder.lora, theirs = (
+        adapter(tmp_path / "ours", 0),
+        adapter(tmp_path / "theirs", 0, alpha_pattern={"v": 1}),
+    )
+    assert outcome(source, decoder, lora_request=load(source, theirs)) == "refused"
 
 
 @pytest.mark.parametrize("name", ["other", None])

@@ -7,12 +7,15 @@ import re
 import subprocess
 import sys
 from importlib.metadata import entry_points
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import vllm
+from caches import RELEASE
 from hand_offs import GPU, hand_off, is_right, metrics
 from nodes import unregistered
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.engine.arg_utils import EngineArgs
@@ -21,8 +24,8 @@ from weights import with_one_number_changed
 import kvpack
 from kvpack.vllm import compat, register, startup
 from kvpack.vllm.metrics import Metrics
-from kvpack.vllm.nixl.scheduler import Scheduler
-from kvpack.vllm.nixl.worker import Worker
+from kvpack.vllm.nixl.scheduler import NixlScheduler
+from kvpack.vllm.nixl.worker import NixlWorker
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 STORAGE = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
@@ -160,6 +163,23 @@ def test_on_an_unsupported_release_any_other_server_runs_as_stock(configure, uns
     assert re.match(f"{unsupported}.*runs as stock", warning)
 
 
+def test_on_an_unsupported_release_a_gpus_model_is_left_alone(node, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    monkeypatch.delattr("vllm.lora.worker_manager.WorkerLoRAManager._load_adapter")
+    assert "load_weights" not in vars(node(**GPU).model)
+
+
+@pytest.mark.skipif(RELEASE < (0, 36), reason="this vLLM always has a handshake at startup")
+def test_a_server_starts_whose_handshake_waits_for_a_restore(node, monkeypatch):
+    def deferring(*args, **kwargs):
+        config = ModelConfig(*args, **kwargs)
+        config.checkpoint_prepare_on_startup = True
+        return config
+
+    monkeypatch.setattr("nodes.configs", SimpleNamespace(**vars(vllm.config) | {"ModelConfig": deferring}))
+    assert node(**GPU).worker.get_handshake_metadata() is None
+
+
 def test_without_the_factorys_method_only_a_server_without_a_connector_starts(configure, monkeypatch):
     monkeypatch.setattr(startup, "_FACTORY", "vllm.absent:Factory")
     monkeypatch.setitem(compat.NAMES, "vllm.absent:Factory", "get_connector_class")
@@ -225,7 +245,7 @@ def test_a_load_that_kvpack_did_not_see_is_logged_and_counted(node, log):
 
 
 def test_the_parts_of_the_connector_override_only_vllms_own_methods_and_each_its_own():
-    methods = [name for part in (Scheduler, Worker) for name in vars(part) if name[0] != "_"]
+    methods = [name for part in (NixlScheduler, NixlWorker) for name in vars(part) if name[0] != "_"]
     assert len(methods) == len(set(methods))
     assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == []
 

@@ -1,6 +1,7 @@
 """Pushed transfers, in which the prefill server writes the decoder's blocks."""
 
 import functools
+import time
 import uuid
 
 import pytest
@@ -22,6 +23,7 @@ from weights import with_one_number_changed
 
 from kvpack.vllm.tickets import reader
 
+TRITON = {"backend": "TRITON_ATTN"}
 PUSHES = {"connector": "NixlPushConnector"}
 
 
@@ -45,6 +47,11 @@ def test_a_gpu_and_a_cpu_push_to_one_decoder(node, ranks):
     assert sum(count for name, count in metrics(decoder).items() if name.endswith("nixl_push")) >= 3
 
 
+def test_only_the_receiver_needs_a_setting(node):
+    source, decoder = node(**GPU, **PUSHES, dtype="float16"), node(**PUSHES, kvpack_convert_dtype=True)
+    assert is_right(push(source, decoder, "plain"), computed_in=torch.float16)
+
+
 def test_a_sliding_window_hybrid(node):
     source, decoder = node(**GPU, **GEMMA, **PUSHES), node(**GEMMA, **PUSHES, prefix_caching=False)
     for num_tokens in (97, 400):
@@ -59,12 +66,13 @@ def test_recurrent_state(node):
     assert hybrid_is_right(decoder, push(source, decoder, "plain"), 97, is_transposed=True)
 
 
-def test_a_cpu_pushes_to_a_gpu(node):
-    source, decoder = node(**PUSHES), node(**GPU, **PUSHES, role="kv_consumer")
+@pytest.mark.parametrize("role", ["kv_consumer", "kv_both"])
+def test_a_cpu_pushes_to_a_gpu(node, role):
+    source, decoder = node(**PUSHES), node(**GPU, **PUSHES, role=role)
     assert is_plain(push(source, decoder, "native"))
 
 
-@pytest.mark.parametrize(("peer", "own"), [(GPU, STOCK_GPU), (STOCK_GPU, GPU), (GPU, GPU)])
+@pytest.mark.parametrize(("peer", "own"), [(GPU, STOCK_GPU), (STOCK_GPU, GPU), (GPU, GPU), (TRITON, GPU)])
 def test_gpus_push_to_each_other_with_or_without_kvpack(node, peer, own):
     assert is_plain(push(node(**peer, **PUSHES), node(**own, **PUSHES), "plain"), tail=torch.nan)
 
@@ -76,10 +84,9 @@ def test_gpus_push_to_each_other_with_or_without_kvpack(node, peer, own):
         (GPU | {"dtype": "float16"}, {}, "they hold float16"),
         (GPU | {"weights": with_one_number_changed()}, {}, "its weights are"),
         (STOCK_GPU, {}, "it does not run this release of kvpack"),
-        ({}, GPU, "give it the role kv_consumer"),
         ({}, {"kvpack": "off"}, "only a server with the same kvpack"),
     ],
-    ids=["block-size", "dtype", "weights", "stock-peer", "kv_both", "stock-decoder"],
+    ids=["block-size", "dtype", "weights", "stock-peer", "stock-decoder"],
 )
 def test_a_refused_push_ends_in_an_error_every_time(node, log, peer, own, cause):
     source, decoder = node(**peer, **PUSHES), node(**own, **PUSHES)
@@ -160,6 +167,19 @@ def test_a_retry_and_a_second_sample_are_computed(server):
     requests.append(send(decoder, PENGUIN, 100, ticket, name="id"))
     assert answers([decoder, source], *requests) == [{PENGUIN}] * 3
     assert [each.loaded for each in requests] == [99, 0, 0]
+
+
+def test_an_aborted_twin_does_not_end_the_push(server):
+    source, decoder = server(), server()
+    ticket = ticket_of(source, start_prefill(source, PENGUIN))
+    request = send(decoder, PENGUIN, 100, ticket, name="id")
+    run([], lambda: decoder.scheduler.connector._reader.is_ready(request))
+    decoder.abort(send(decoder, PENGUIN, 100, ticket, name="id"))
+    for _ in range(20):
+        step(source)
+        time.sleep(0.001)
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert request.loaded == 99
 
 
 def test_a_push_that_fails_on_the_prefill_server_ends_in_an_error(server):

@@ -333,9 +333,17 @@ def test_a_containers_other_processes_leave_no_room_but_its_files_do(node, monke
         return node(**BUFFERED)
 
     monkeypatch.setattr(host_buffer, "_CGROUP", tmp_path)
-    with pytest.raises(ValueError, match=r"cannot allocate a host buffer .* are available.* memory limit"):
+    with pytest.raises(ValueError, match=r"cannot allocate a host buffer .* are lacking.* memory limit"):
         start(0)
     assert start(1 << 29)
+
+
+def test_ranks_that_take_the_room_meanwhile_stop_the_server(node, monkeypatch):
+    rooms = (mock.Mock(available=size) for size in (6 << 20, 6 << 20, 1 << 20))
+    monkeypatch.setattr(host_buffer, "psutil", mock.Mock(virtual_memory=rooms.__next__))
+    monkeypatch.setattr(host_buffer, "_PIECE_PAGES", 256)
+    with pytest.raises(ValueError, match="cannot allocate a host buffer"):
+        node(**BUFFERED)
 
 
 def test_a_host_that_allows_no_shared_memory_gets_nixl(node, log, monkeypatch):

@@ -273,6 +273,18 @@ def test_a_discarded_load_leaves_nothing_and_keeps_what_was_cached(server, monke
     assert unused(decoder) == {"freed_in_read": 1}
 
 
+def test_a_slow_read_is_confirmed_under_a_connector_that_drops_second_reports(server, monkeypatch):
+    monkeypatch.setattr(reader, "_TRUSTED_SHARE", 0)
+    nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    source, decoder = (
+        server(),
+        server(connector="MultiConnector", connectors=[nixl], load_policy="range_aware"),
+    )
+    request = send(decoder, PENGUIN, 100, ticket_for(source, PENGUIN, 100))
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert request.loaded == 99
+
+
 def test_an_answer_that_comes_a_step_late_confirms_a_slow_read(server, monkeypatch):
     monkeypatch.setattr(reader, "_TRUSTED_SHARE", 0)
     source, decoder = server(), server()

@@ -122,6 +122,13 @@ def test_an_earlier_turn_is_read_back(node, gpu, way):
     assert last.loaded == 299
 
 
+def test_a_turn_that_never_reached_a_decoders_host_buffer_is_computed(node, gpu):
+    source, decoder = node(**CHAT), gpu(**BUFFERED, **CHAT)
+    _, request = a_second_turn(source, decoder)
+    assert answers([decoder, source], request) == [{PENGUIN}]
+    assert request.loaded == 0
+
+
 def test_vllm_alone_never_reads_a_turn_back(node, gpu):
     source, decoder = node(**BUFFERED | STOCK_GPU, **CHAT), node(**STOCK_GPU, **CHAT)
     _, request = a_second_turn(source, decoder)

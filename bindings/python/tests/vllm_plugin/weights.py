@@ -35,7 +35,7 @@ class Weights(torch.nn.Module):
 
 def adapter(folder, seed, name="adapter", number=1, **options):
     folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 16}))
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 16, **options}))
     tensor = torch.randn(8, 512, generator=torch.Generator().manual_seed(seed))
     safetensors.torch.save_file({"lora_A": tensor}, folder / "adapter_model.safetensors")
-    return LoRARequest(name, number, str(folder), **options)
+    return LoRARequest(name, number, str(folder))

@@ -98,8 +98,10 @@ def _check_the_model(own: LocalCache, peer: Peer) -> None:
         if any(abs(a - b) > _ROTARY_TOLERANCE for a, b in pairs):
             remedy = "give both the same --hf-overrides, and for LongRoPE the same --max-model-len"
             raise Refusal("model", "its keys are turned by another rotary table", remedy)
-    for key, value in () if is_paired_on_purpose(own, peer) else own.model_config.items():
-        if (theirs := peer.model_config.get(key, value)) != value:
+    # Releases of transformers differ in their keys, but one that an operator has added counts.
+    keys = (own.model_config.keys() & peer.model_config).union(own.overridden, peer.overridden)
+    for key in () if is_paired_on_purpose(own, peer) else sorted(keys):
+        if (theirs := peer.model_config.get(key)) != (value := own.model_config.get(key)):
             raise Refusal("model", f"its model's {key} is {theirs!r}, not {value!r}", _SAME_MODEL)
 
 

@@ -24,9 +24,10 @@ NAMES = {
         use_host_buffer""",
     f"{NIXL}.pull_worker:NixlPullConnectorWorker": """
         _background_nixl_handshake _cleanup_remote_engine _failed_recv_reqs _get_new_notifs _log_failure
-        _nixl_handshake _read_blocks_for_req _recving_metadata _remote_agents _reqs_to_process _reqs_to_send
-        add_remote_agent copy_blocks set_host_xfer_buffer_ops enforce_compat_hash initialize_host_xfer_buffer
-        post_process_device_kv_on_receive save_kv_to_host sync_recved_kv_to_device""",
+        _nixl_handshake _physical_blocks_per_logical_kv_block _read_blocks_for_req _recving_metadata
+        _remote_agents _reqs_to_process _reqs_to_send add_remote_agent backend_name compat_hash copy_blocks
+        enforce_compat_hash initialize_host_xfer_buffer post_process_device_kv_on_receive save_kv_to_host
+        set_host_xfer_buffer_ops sync_recved_kv_to_device""",
     f"{NIXL}.push_worker:NixlPushConnectorWorker": """
         _deferred_push_inbox _do_send_reg_notif _handle_push_reg_notif _push_writer_wake""",
 }
@@ -89,10 +90,10 @@ def read_groups(kv_cache_config: Any) -> list[Group]:
     return groups
 
 
-def blocks_per_id(agent: dict[str, Any], groups: list[Group]) -> frozenset[int]:
-    """From a handshake's fields. From 0.36 each group has a count of its own."""
-    counts = agent.get("physical_blocks_per_group")
-    counts = counts or [agent["physical_blocks_per_logical_kv_block"]] * len(groups)
+def blocks_per_id(nixl: Any, groups: list[Group]) -> frozenset[int]:
+    """From 0.36 each group has a count of its own."""
+    counts = getattr(nixl, "_physical_blocks_per_group", None)
+    counts = counts or [nixl._physical_blocks_per_logical_kv_block] * len(groups)
     return frozenset([count for count, group in zip(counts, groups, strict=True) if group.is_by_token] or [1])
 
 

@@ -53,10 +53,10 @@ class Announcement:
     group_of: dict[str, int]  # by layer, among the transferred groups
     checkpoint: str  # kvpack_checkpoint. The weights can change, so their digest comes with each ticket.
     model_config: dict[str, Any]
+    overridden: list[str]  # its keys that --hf-overrides has set
     rotary_tables: dict[str, list[float]]
     block_size: int = 0  # of the blocks that its kernel and NIXL use
     blocks_per_id: frozenset[int] = frozenset([1])  # its scheduler may count in multiples of those
-    in_gpu_memory: bool = False
     shared_buffer: tuple[int, str] | None = None
 
     @property
@@ -70,6 +70,7 @@ class Peer(Announcement):
 
     address: str
     engine_id: str
+    in_gpu_memory: bool
     ranks: list[Announcement]
 
 
@@ -102,7 +103,7 @@ class LocalCache(Announcement):
         return None if self.blocks_per_id == {1} else "the scheduler's block size is not the kernel's"
 
 
-class Refusal(RuntimeError):
+class Refusal(Exception):
     """Of a peer or a request whose blocks cannot be made right. `reason` is a label for the metrics."""
 
     def __init__(self, reason: str, cause: str, remedy: str) -> None:

@@ -55,20 +55,18 @@ def meet(host: str, port: int, stages: int, ranks: int, gpu_hash: str | None) ->
             socket.send(msgspec.msgpack.encode((GET_META_MSG, stage, rank)))
             return decode(socket.recv_multipart()[0])
 
-    first = ask(0, 0)
+    first, address = ask(0, 0), f"{host}:{port}"
+    in_gpu = "VRAM" in (first.get("region_mem_types") or ())
     # A hybrid's hash may name a backend that a CPU runs too, but only a GPU sends from its own memory.
-    may_be_cpu = first["attn_backend_name"].startswith(_RECURRENT_BACKENDS) and not is_in_gpu_memory(first)
+    may_be_cpu = first["attn_backend_name"].startswith(_RECURRENT_BACKENDS) and not in_gpu
     if first["compatibility_hash"] == gpu_hash and (is_announced(first) or not may_be_cpu):
         return None
     if (count := _announcement(first).tensor_ranks) != ranks:
         cause = f"it has {count} ranks, and the ticket says {ranks}"
         raise Refusal("parallelism", cause, "have the router pass tp_size on")
     by_rank = [_joined([_announcement(ask(at, rank)) for at in range(stages)]) for rank in range(ranks)]
-    return Peer(**vars(by_rank[0]), address=f"{host}:{port}", engine_id=first["engine_id"], ranks=by_rank)
-
-
-def is_in_gpu_memory(fields: dict[str, Any]) -> bool:
-    return "VRAM" in (fields.get("region_mem_types") or ())
+    fields = vars(by_rank[0])
+    return Peer(**fields, address=address, engine_id=first["engine_id"], in_gpu_memory=in_gpu, ranks=by_rank)
 
 
 def _announcement(fields: dict[str, Any]) -> Announcement:

@@ -38,7 +38,8 @@ def _measure(layer: Any, cache: Any, model_dtype: Any) -> LayerFormat:
     try:
         heads, dims = _geometry(layer)
         scales = _scales(layer, heads) if cache.element_size() == 1 else [()]
-        dtype = _fp8_by_name(layer.kv_cache_dtype) if cache.element_size() == 1 else found.dtype
+        named = torch.float8_e5m2 if "e5m2" in layer.kv_cache_dtype else current_platform.fp8_dtype()
+        dtype = str(named).removeprefix("torch.") if "fp8" in layer.kv_cache_dtype else found.dtype
         found = LayerFormat(backend, dtype, UNKNOWN, heads, dims, scales[-1])
         shape = (1, heads, cache.shape[2], sum(dims))
         if cache[0].numel() != heads * cache.shape[2] * sum(dims):  # it holds more or less than numbers
@@ -63,13 +64,6 @@ def _geometry(layer: Any) -> tuple[int, tuple[int, int]]:
     if hasattr(layer, "kv_lora_rank"):
         return 1, (layer.kv_lora_rank, layer.qk_rope_head_dim)
     return layer.num_kv_heads, (layer.head_size, layer.head_size_v)
-
-
-def _fp8_by_name(name: str) -> str:
-    """For a layer that cannot be measured."""
-    if name in ("fp8", "fp8_e4m3"):
-        return str(current_platform.fp8_dtype()).removeprefix("torch.")
-    return "float8_e5m2" if name == "fp8_e5m2" else name
 
 
 def _scales(layer: Any, heads: int) -> list[_Scales]:

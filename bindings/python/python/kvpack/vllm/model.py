@@ -5,6 +5,7 @@ Tensors are digested as the checkpoint gives them, before ranks divide them or a
 
 import hashlib
 import json
+import math
 import os
 import pkgutil
 import re
@@ -22,21 +23,22 @@ BASE = ""
 _CACHE_SCALE = re.compile(r"[._](k|v|kv|q|prob)_(scale|zero_point)$")
 _NO_EFFECT_ON_THE_CACHE = re.compile(
     r"^(_|output_|return_|architectures|auto_map)|name_or_path|version|token_id|label|dtype|quantiz|compression"
-    r"|max_(position|seq|length)|cache|dropout|initializer"
+    r"|max_(position|seq|length|model_len)|cache|dropout|initializer"
 )
+_ADAPTER_KEYS = ("r", "lora_alpha", "use_rslora", "alpha_pattern", "rank_pattern")
 _ROTARY_POSITIONS = (1, 29, 251, 2039)
-_RUN_WORDS = 511  # unlike any row's length, so that exchanged columns land in other runs
+_RUN_WORDS = 511  # unlike any row's length, so that exchanged columns cross the edges of runs
 _models: dict[int, "Model"] = {}  # by the id of their ModelConfig
 
 
 def of(config: Any) -> "Model":
     """A loader that passes vLLM's own by leaves one whose weights are unknown."""
-    return _models.get(id(config.model_config)) or Model(config.model_config, torch.nn.Module())
+    return _models.get(id(config.model_config)) or Model(config, torch.nn.Module())
 
 
 class Model:
-    def __init__(self, model_config: Any, module: Any) -> None:
-        self._config, self._module, self._tensors = model_config, module, dict[str, bytes]()
+    def __init__(self, config: Any, module: Any) -> None:
+        self._config, self._module, self._tensors = config, module, dict[str, bytes]()
         self.updates = 0  # it rises with each tensor that is loaded
         # Digests by name: of the adapters as last loaded, and of all that the scheduler has yet to hear of.
         self._adapters, self.news = dict[str, str](), dict[str, str]()
@@ -50,7 +52,7 @@ class Model:
         """The digest of the weights with which this worker would run the request's adapter."""
         is_loaded = self._lora_manager and request.lora_int_id in self._lora_manager.list_adapters()
         held = self._adapters.get(request.lora_name) if is_loaded and not request.load_inplace else None
-        return held or _digest_of_adapter(request)
+        return held or _digest_of_adapter(self._config, request)
 
     def rotary_tables(self) -> dict[str, list[float]]:
         """Of each: the order of its pairs, which half LongRoPE uses, and a few rows."""
@@ -63,10 +65,7 @@ class Model:
                     tables[name] = flags + torch.real(rows).flatten().tolist()
         return tables
 
-    def load_weights(self, stock: Any, weights: Iterable[tuple[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        return stock(self._digesting(weights), *args, **kwargs)
-
-    def _digesting(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    def digesting(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, tensor in weights:
             self.updates += 1
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
@@ -80,36 +79,32 @@ class Model:
     def note_adapter(self, manager: Any, request: Any) -> None:
         if manager._adapter_manager.model is self._module:
             self._lora_manager, name = manager, request.lora_name
-            self._adapters[name] = self.news[name] = _digest_of_adapter(request)
+            self._adapters[name] = self.news[name] = _digest_of_adapter(self._config, request)
 
     def forget_weights(self) -> None:
         self._tensors = dict.fromkeys(self._tensors, os.urandom(8))
         self.updates += 1
 
 
-def read_config(model_config: Any) -> dict[str, Any]:
-    def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, dict | list | tuple):
-            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from leaves(f"{path}.{key}".removeprefix("."), each)
-        elif isinstance(value, str | int | float | None) and not _NO_EFFECT_ON_THE_CACHE.search(path):
-            yield path, value
-
-    return dict(leaves("", model_config.hf_text_config.to_dict()))
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a model's configuration, those that may change its cache."""
+    if isinstance(value, dict | list | tuple):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(each, f"{path}.{key}".removeprefix(".").removeprefix("text_config."))
+    elif isinstance(value, str | int | float | None) and not _NO_EFFECT_ON_THE_CACHE.search(path):
+        yield path, value
 
 
-def initialize(stock: Any, *, vllm_config: Any, **options: Any) -> Any:
-    """In place of the function with which vLLM's loaders make a model, before they load its weights."""
-    module = stock(vllm_config=vllm_config, **options)
-    if vllm_config.kv_transfer_config and hasattr(module, "load_weights"):
-        model_config = options.get("model_config") or vllm_config.model_config
-        model = _models[id(model_config)] = Model(model_config, module)
-        replace_method(module, "load_weights", model.load_weights)
-        adapters = pkgutil.resolve_name("vllm.lora.worker_manager:WorkerLoRAManager")
-        replace_method(adapters, "_load_adapter", _load_adapter)
-        for update in ("reload_weights", "update_weights"):
-            replace_method(pkgutil.resolve_name("vllm.v1.worker.gpu_worker:Worker"), update, _update_weights)
-    return module
+def watch(config: Any, model_config: Any, module: Any) -> None:
+    """Before its weights are loaded."""
+    model = _models[id(model_config)] = Model(config, module)
+    load = module.load_weights
+    module.load_weights = lambda weights, *args, **kwargs: load(model.digesting(weights), *args, **kwargs)
+    worker = pkgutil.resolve_name("vllm.v1.worker.gpu_worker:Worker")
+    replace_method(worker, "reload_weights", lambda *args, **kwargs: _update(1, *args, **kwargs))
+    replace_method(worker, "update_weights", _update_by_name)
+    adapters = pkgutil.resolve_name("vllm.lora.worker_manager:WorkerLoRAManager")
+    replace_method(adapters, "_load_adapter", _load_adapter)
 
 
 def _load_adapter(stock: Any, manager: Any, lora_request: Any) -> Any:
@@ -119,13 +114,18 @@ def _load_adapter(stock: Any, manager: Any, lora_request: Any) -> Any:
     return adapter
 
 
-def _update_weights(stock: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
-    """Weights that come in a kernel's own format pass `load_weights` by, a draft model's too."""
-    before = [model.updates for model in _models.values()]
+def _update_by_name(stock: Any, worker: Any, update_info: Any) -> Any:
+    names = update_info.get("names") if isinstance(update_info, dict) else None
+    return _update(math.inf if names is None else len(names), stock, worker, update_info)
+
+
+def _update(count: float, stock: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of `count` tensors, a draft model's too. Some ways of updating them pass `load_weights` by."""
+    before = sum(model.updates for model in _models.values())
     try:
         return stock(worker, *args, **kwargs)
     finally:
-        if before == [model.updates for model in _models.values()]:
+        if sum(model.updates for model in _models.values()) < before + count:
             of(worker.vllm_config).forget_weights()
 
 
@@ -140,14 +140,16 @@ def _digest(tensor: Any) -> bytes:
     return digest.digest()
 
 
-def _digest_of_all(digests: dict[str, bytes]) -> str:
+def _digest_of_all(digests: dict[str, Any]) -> str:
     return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16]
 
 
-def _digest_of_adapter(request: Any) -> str:
+def _digest_of_adapter(config: Any, request: Any) -> str:
     folder = Path(pkgutil.resolve_name("vllm.lora.utils:get_adapter_absolute_path")(request.lora_path))
-    config = json.loads((folder / "adapter_config.json").read_text())
-    digests = {key: repr(config.get(key)).encode() for key in ("r", "lora_alpha", "use_rslora")}
+    if not (path := folder / "adapter_config.json").is_file():  # it was given as tensors
+        return os.urandom(8).hex()
+    digests = {key: value for key, value in json.loads(path.read_text()).items() if key in _ADAPTER_KEYS}
+    digests["applied to"] = sorted(getattr(config.lora_config, "target_modules", None) or ())
     for path in folder.glob("adapter_model.*"):
         digests[path.name] = _digest(torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8))
     return _digest_of_all(digests)

@@ -9,7 +9,7 @@ from typing import Any
 
 import kvpack
 
-from .formats import Peer, Refusal
+from .formats import Refusal
 
 # Under vLLM's logger, so that it has the server's handlers and level.
 logger = logging.getLogger("vllm.kvpack")
@@ -44,14 +44,14 @@ class Report:
         for layout in layouts:
             say_once(f"kvpack {kvpack.__version__} packs KV caches: layout {layout}, backend {backend}")
 
-    def admission(self, peer: Peer, route: str) -> None:
-        if self._is_first(peer.engine_id, "admitted"):  # vLLM may shake hands again
-            logger.info("kvpack takes blocks from %s: %s", peer.address, route)
-
-    def conversion(self, peer: Peer, transport: str, num_bytes: int, start: float) -> None:
+    def conversion(self, conversion: Any, num_bytes: int, start: float) -> None:
+        if self._is_first(conversion.peer.engine_id, "taken"):
+            logger.info("kvpack takes blocks from %s: %s", conversion.peer.address, conversion)
+        if not conversion.converts:
+            return
         self._count("converted_requests")
         self.events += [("converted_bytes", num_bytes), ("conversion_seconds", time.perf_counter() - start)]
-        self._count("peer_requests", peer.address, transport)
+        self._count("peer_requests", conversion.peer.address, conversion.transport)
 
     def store(self, direction: str, num_bytes: int, seconds: float) -> None:
         self.events += [("store_bytes", num_bytes, direction), ("store_seconds", seconds, direction)]

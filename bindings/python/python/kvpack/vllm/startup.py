@@ -18,6 +18,7 @@ from .report import say_once
 from .settings import BadSetting, Settings
 
 _FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory"
+_NIXL_PARTS = ["nixl.scheduler:NixlScheduler", "nixl.worker:NixlWorker"]
 _extended: dict[str, type] = {}  # by name, which is how a MultiConnector finds a child's class for metrics
 
 
@@ -26,7 +27,7 @@ def install(mode: str) -> None:
     replace_method(engine_args, "create_engine_config", functools.partial(_greet, mode))
     with contextlib.suppress(AttributeError, ImportError):  # which matters only to a server with a connector
         loader = pkgutil.resolve_name("vllm.model_executor.model_loader.base_loader")
-        replace_method(loader, "initialize_model", model.initialize)
+        replace_method(loader, "initialize_model", _initialize_model)
         factory = pkgutil.resolve_name(_FACTORY)
         replace_method(factory, "get_connector_class", functools.partial(_choose, mode))
         replace_method(factory, "get_connector_class_by_name", _by_name)
@@ -52,6 +53,14 @@ def _choose(mode: str, stock: Any, config: Any) -> type:
     return found
 
 
+def _initialize_model(stock: Any, *, vllm_config: Any, **options: Any) -> Any:
+    """vLLM's loaders make a model with this. Only NIXL's peers will ask which it is."""
+    module, transfer = stock(vllm_config=vllm_config, **options), vllm_config.kv_transfer_config
+    if any(is_a(each, "NixlWorker") for each, _ in _connectors(transfer)):
+        model.watch(vllm_config, options.get("model_config") or vllm_config.model_config, module)
+    return module
+
+
 def _by_name(stock: Any, connector_name: str) -> Any:
     return _extended.get(connector_name) or stock(connector_name)
 
@@ -59,7 +68,7 @@ def _by_name(stock: Any, connector_name: str) -> Any:
 @functools.cache
 def _extend(stock: type, is_nixl: bool) -> type:
     """It keeps its name, by which vLLM goes for its own checks and defaults."""
-    paths = ["nixl.scheduler:Scheduler", "nixl.worker:Worker"] if is_nixl else ["store.connector:Store"]
+    paths = _NIXL_PARTS if is_nixl else ["store.connector:Store"]
     parts = [pkgutil.resolve_name(f"{__package__}.{path}") for path in paths]
     return type(stock.__name__, (*parts, stock), {})
 
@@ -83,23 +92,25 @@ def _greet(mode: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
     """Plugins load in each of a server's processes, but only the first makes the configuration."""
     config = stock(*args, **kwargs)
     transfer = config.kv_transfer_config
-    has_connector = transfer and transfer.kv_connector
-    if has_connector and (why := _why_unsupported(mode)):
+    if transfer and transfer.kv_connector and (why := _why_unsupported(mode)):
         say_once(f"{why}, so this server runs as stock vLLM", logging.WARNING)
         return config
-    connectors = dict(_connectors(transfer) if has_connector else ())
-    if mode == "strict" and not any(connectors.values()):
+    connectors = list(_connectors(transfer))
+    if mode == "strict" and not any(is_a(each, "NixlWorker") or layout for each, layout in connectors):
         rule = "--kv-transfer-config must name NixlConnector, or set kvpack_store_layout"
         raise BadSetting(f"KVPACK_VLLM is strict, but kvpack's connector is not in charge: {rule}")
-    state = f"mode {mode}, vLLM {vllm.__version__}, connector {', '.join(connectors) or 'none'}"
+    names = ", ".join(each.__name__ for each, _ in connectors) or "none"
+    state = f"mode {mode}, vLLM {vllm.__version__}, connector {names}"
     say_once(f"kvpack {kvpack.__version__} is loaded: {state}")
     return config
 
 
-def _connectors(config: Any) -> Iterator[tuple[str, bool]]:
-    """Each one's name, and whether kvpack is in charge of it."""
+def _connectors(config: Any) -> Iterator[tuple[type, str]]:
+    """Each one's class, and the layout that is stated for it."""
+    if not (config and config.kv_connector):
+        return
     found, keys = pkgutil.resolve_name(_FACTORY).get_connector_class(config), config.kv_connector_extra_config
     if not is_a(found, "MultiConnector"):
-        yield found.__name__, is_a(found, "NixlBaseConnector") or bool(Settings(keys).store_layout)
+        yield found, Settings(keys).store_layout
     for child in keys.get("connectors", ()):
         yield from _connectors(type(config)(**child))

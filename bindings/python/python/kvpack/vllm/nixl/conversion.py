@@ -24,10 +24,11 @@ class Conversion:
 
     transport = "nixl"  # as the metrics name it
 
-    def __init__(self, own: LocalCache, admission: Admission) -> None:
-        self.peer, self.converts, self._own = admission.peer, admission.converts, own
+    def __init__(self, own: LocalCache, admission: Admission, note: str) -> None:
+        self.peer, self.converts, self._own, self._note = admission.peer, admission.converts, own, note
         self.transport += "_push" * own.pushes
         self._routes = {"recurrent state transposed"} if admission.transposed else set()
+        self._calls: list[tuple[int, convert.Move, bool]] = []
         alike, self._states = defaultdict(list), []  # layers that one call can take together
         for name, index in own.group_of.items() if self.converts else ():
             kind = own.layers.get(name), own.caches[name].shape, name in admission.transposed
@@ -41,7 +42,7 @@ class Conversion:
             self._prepare()
 
     def __str__(self) -> str:
-        return "; ".join(sorted(self._routes)) or "as they are"
+        return ("; ".join(sorted(self._routes)) or "as they are") + self._note
 
     def _prepare(self) -> None:
         self.pairing = Pairing(self._own, self.peer)
@@ -91,9 +92,6 @@ class SameHostConversion(Conversion):
     """Making one raises unless the peer's memory is here, and holds all that this rank needs."""
 
     transport = "shared_memory"
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}; read from shared memory"
 
     def _prepare(self) -> None:
         self._ranks = Ranks(self._own.rank, self._own.tensor_ranks, self.peer.tensor_ranks)

@@ -28,6 +28,7 @@ from .shared_memory import OwnBuffer
 # In these orders a layer is an array of pages, and layers of different groups share such arrays.
 _PAGED_BY_LAYER = ("LBHNC", "LBNHC")
 _THREADS = 16  # for the staged way; a GPU worker is forked, so it has no OpenMP team
+_PIECE_PAGES = 1 << 16
 _CGROUP = Path("/sys/fs/cgroup")
 # Of a container's memory under cgroup v2 and v1: its limit, its use, and the prefix of its statistics.
 _CGROUP_FILES = (
@@ -136,31 +137,36 @@ def _allocate(own: LocalCache, pages: dict[str, Any], order: str) -> tuple[dict[
 
 
 def _map(size: int, own: LocalCache) -> tuple[Any, OwnBuffer | None]:
-    if size > (room := _room()):  # Linux would grant it, and then kill a process
-        cause = f"kvpack cannot allocate a host buffer of {size / 2**30:.2f} GiB, the size of the KV cache"
-        remedy = "set a smaller --kv-cache-memory-bytes, or raise the container's memory limit"
-        raise BadSetting(f"{cause}: only {max(0, room) / 2**30:.2f} GiB are available. To fix it, {remedy}.")
+    _check_the_room(size, size)
     try:
-        if own.settings.same_host and not own.pushes:
-            shared = OwnBuffer(size)
-            logger.info("kvpack shares the host buffer with this user's decoders on this host")
-            return shared.memory, shared
+        shared = OwnBuffer(size) if own.settings.same_host and not own.pushes else None
     except OSError as error:
+        shared = None
         logger.info("kvpack cannot share the host buffer (%s): see kernel.shmmax and kernel.shmall", error)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_DONTDUMP)  # it holds users' prompts
-    return memory, None
+    memory = shared.memory if shared else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if shared:
+        logger.info("kvpack shares the host buffer with this user's decoders on this host")
+    else:
+        memory.madvise(mmap.MADV_DONTDUMP)  # it holds users' prompts
+    pages = torch.frombuffer(memory, dtype=torch.uint8)[:: mmap.PAGESIZE]
+    for start in range(0, len(pages), _PIECE_PAGES):  # while other ranks take theirs
+        _check_the_room(size, size - start * mmap.PAGESIZE)
+        pages[start : start + _PIECE_PAGES] = 0
+    return memory, shared
 
 
-def _room() -> int:
-    """A container's limit counts all its processes, and files' pages, which Linux would give back."""
+def _check_the_room(size: int, needed: int) -> None:
+    """Linux would grant too much, and then kill a process. It can take back the pages of files."""
     room: int = psutil.virtual_memory().available
     for limit_file, used_file, prefix in _CGROUP_FILES:
         if (path := _CGROUP / limit_file).exists() and (limit := path.read_text().strip()) != "max":
             stats = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
             files = sum(int(stats.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
             room = min(room, int(limit) - int((_CGROUP / used_file).read_text()) + files)
-    return room
+    if needed > room:
+        cause = f"kvpack cannot allocate a host buffer of {size / 2**30:.2f} GiB, the size of the KV cache"
+        remedy = "set a smaller --kv-cache-memory-bytes, or raise the container's memory limit"
+        raise BadSetting(f"{cause}: {(needed - room) / 2**30:.2f} GiB are lacking. To fix it, {remedy}.")
 
 
 def _in_whole_pages(size: int) -> int:

@@ -18,34 +18,34 @@ RESCALED = "rescaled"
 class Receiver:
     def __init__(self, own: LocalCache, model: Model, report: Report) -> None:
         self.own, self.report, self._model, self.weights = own, report, model, model.digest()
-        self.peers: dict[str, Conversion | None] = {}  # by engine; None for a GPU that is left to vLLM
+        self.peers: dict[str, Conversion | Refusal | None] = {}  # by engine; None if it is left to vLLM
         self.loads: dict[str, Load] = {}  # by request
         self._readable: set[str] = set()  # the engines from which a read has worked
 
-    def prepare(self, peer: Peer) -> tuple[Conversion, str]:
-        """On the handshake's thread. It also gives why shared memory is not used, for the log."""
-        admission, note = admit(self.own, peer), ""
+    def prepare(self, peer: Peer) -> Conversion | Refusal:
+        """On the handshake's thread."""
         try:
-            if self.own.pairs_blocks and self.own.settings.same_host:
-                return SameHostConversion(self.own, admission), note
-        except Refusal:
-            raise
-        except Exception as error:
-            note = f"; through NIXL, since {error}"
-        return Conversion(self.own, admission), note
+            admission, note = admit(self.own, peer), ""
+            try:
+                if self.own.pairs_blocks and self.own.settings.same_host:
+                    return SameHostConversion(self.own, admission, "; read from shared memory")
+            except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+                note = f"; through NIXL, since {error}"
+            return Conversion(self.own, admission, note)
+        except Refusal as refusal:
+            return refusal.with_traceback(None)  # whose frames would keep shared memory attached
 
     def start(self, request: str) -> Load:
-        """Once the peer is admitted. No transport may run for a load that has a refusal."""
+        """After the handshake. No transport may run for a load that has a refusal."""
         with self.failing_alone(load := self.loads[request]):
-            if load.remote.engine_id not in self.peers:
-                raise Refusal("compatibility", "this server only sends", "give it the role kv_consumer")
-            load.conversion = self.peers[load.remote.engine_id]
-            self._check_the_weights(load)
+            if isinstance(outcome := self.peers[load.remote.engine_id], Refusal):
+                load.refusal = outcome
+            elif outcome:
+                load.conversion = outcome
+                self._check_the_weights(load)
         return load
 
     def _check_the_weights(self, load: Load) -> None:
-        if not load.conversion:
-            return
         if not (promise := load.promise):
             raise Refusal("compatibility", "it has not confirmed the ticket", "have the router pass it whole")
         if RESCALED in (promise.weights, self.weights):
@@ -84,12 +84,12 @@ class Receiver:
         return False
 
     def _convert(self, load: Load) -> None:
-        if self.own.is_cpu and not load.conversion:
-            raise LookupError("vLLM read them without kvpack's knowledge")
-        self._check_the_weights(load)  # which may have been replaced meanwhile
-        if (conversion := load.conversion) and conversion.converts:
+        if conversion := load.conversion:
+            self._check_the_weights(load)  # which may have been replaced meanwhile
             start, written = time.perf_counter(), conversion.run(load)
-            self.report.conversion(conversion.peer, conversion.transport, written, start)
+            self.report.conversion(conversion, written, start)
+        elif self.own.is_cpu:
+            raise LookupError("vLLM read them without kvpack's knowledge")
 
     def wipe(self, blocks: list[list[int]]) -> None:
         """What arrived in them may hold NaN, which a CPU would read in the next owner's unused slots."""

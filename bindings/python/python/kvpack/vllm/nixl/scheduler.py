@@ -7,11 +7,11 @@ from .. import compat, fixes
 from ..metrics import Metrics
 from ..tickets import prompt, wire
 from ..tickets.ledger import Ledger
-from ..tickets.orders import Digests
+from ..tickets.orders import News
 from ..tickets.reader import HAS_MEDIA, Reader
 
 
-class Scheduler(Metrics):
+class NixlScheduler(Metrics):
     """Its methods are in the order of a request's life."""
 
     def bind_kv_cache_manager(self, manager: Any) -> None:
@@ -57,12 +57,12 @@ class Scheduler(Metrics):
     def update_connector_output(self, output: Any) -> None:
         """vLLM shows the workers' output here before it acts on it, and before a ticket goes out."""
         super().update_connector_output(output)
-        news = output.kv_connector_worker_meta
-        if self._ledger.publish(news if isinstance(news, Digests) else {}):
+        news = output.kv_connector_worker_meta or News({}, set())
+        if self._ledger.publish(news.digests):
             self._manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))  # of the old weights
         if sent := output.finished_sending:
             output.finished_sending = sent - self._ledger.keep(sent)
-        if received := output.finished_recving:
+        if received := news.received.union(output.finished_recving or ()):
             output.finished_recving = received - self._reader.hold_back(received, output.failed_recving)
 
     def request_finished(self, request: Any, block_ids: Any) -> Any:
@@ -74,7 +74,10 @@ class Scheduler(Metrics):
     def _finish(self, stock: Any, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._reader.close(request, is_finished=True)
         keeps_blocks, ticket = stock(request, block_ids)
-        if keeps_blocks and ticket:
+        # A host buffer gets only the prompts that were prefilled for a peer, and no token that was generated.
+        is_prompt = request.num_computed_tokens <= request.num_prompt_tokens
+        is_saved = is_prompt and ticket and ticket["do_remote_prefill"]
+        if keeps_blocks and ticket and (is_saved or not self.connector_scheduler.use_host_buffer):
             held = prompt.contents(self._vllm_config, request, request.num_computed_tokens)
             self._ledger.issue(request.request_id, held, ticket)
             ticket |= {HAS_MEDIA: True} if held.media else {}

@@ -85,14 +85,13 @@ class _Status(ctypes.Structure):
 
 
 def _create(size: int) -> tuple[int, Any]:
-    """A new segment's id and its zeroed bytes. All its pages are taken now, so none can be lacking later."""
+    """A new segment's id and its zeroed bytes."""
     segment = _checked(_libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _OWNER_ONLY))
     try:
         memory = _attach(segment, size, 0)
     finally:
         _libc.shmctl(segment, _IPC_RMID, None)  # so Linux frees it when its last process has ended
     _libc.madvise(memory, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)  # where the host allows it
-    memoryview(memory).cast("B")[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
     return segment, memory
 
 

@@ -3,7 +3,6 @@
 import inspect
 import threading
 import time
-import traceback
 from typing import Any
 
 import msgspec
@@ -12,37 +11,34 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_
 from .. import compat, handshake
 from ..compat import replace_method
 from ..formats import Refusal
-from .conversion import SameHostConversion
+from .conversion import Conversion, SameHostConversion
 from .receiver import Receiver
 
 _FAILED_READS = ("transfer_setup_failed", "transfer_failed", "transfer_exception")
 
 
-def check_peers(nixl: Any, receiver: Receiver, own_fields: dict[str, Any]) -> None:
-    """kvpack's check takes the place of vLLM's. A server that only pushes leaves most of it to its peer."""
-    own, role, nixl.enforce_compat_hash = receiver.own, nixl.kv_transfer_config.kv_role, False
-    gpu_hash = None if own.is_cpu else own_fields["compatibility_hash"]
-    receives = not own.pushes or role == "kv_consumer" or (own.is_cpu and role == "kv_both")
+def check_peers(nixl: Any, receiver: Receiver) -> None:
+    """kvpack's check takes the place of vLLM's."""
+    own, nixl.enforce_compat_hash = receiver.own, False
+    # A handshake does not show which way a push will go, and it is for the receiver to refuse one.
+    may_push = own.pushes and nixl.kv_transfer_config.is_kv_producer
 
     def shake_hands(stock: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(stock).bind(*args, **kwargs).arguments
         host, port, engine_id = call["host"], call["port"], call["expected_engine_id"]
+        stages, gpu_hash = call.get("remote_pp_size", 1), None if own.is_cpu else nixl.compat_hash
         try:
-            peer = handshake.meet(host, port, call.get("remote_pp_size", 1), call["remote_tp_size"], gpu_hash)
-            if not peer:
-                receiver.peers[engine_id] = None
-            elif receives:
-                receiver.peers[engine_id], note = receiver.prepare(peer)
-            agents = stock(*args, **kwargs)
+            peer = handshake.meet(host, port, stages, call["remote_tp_size"], gpu_hash)
+            outcome = receiver.peers[engine_id] = receiver.prepare(peer) if peer else None
+            if isinstance(outcome, Refusal) and not may_push:
+                raise outcome
+            return stock(*args, **kwargs)
         except Exception as error:
-            receiver.peers.pop(engine_id, None)
-            if isinstance(error, Refusal):
-                receiver.report.refusal(host, port, engine_id, error, is_request=False)
-                traceback.clear_frames(error.__traceback__)  # which would keep shared memory attached
+            outcome = receiver.peers.pop(engine_id, None)
+            if isinstance(refusal := outcome if isinstance(outcome, Refusal) else error, Refusal):
+                receiver.report.refusal(host, port, engine_id, refusal, is_request=False)
+                raise refusal from None
             raise
-        if peer and receives:
-            receiver.report.admission(peer, f"{receiver.peers[engine_id]}{note}")
-        return agents
 
     def add_agent(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
         """vLLM sees an admitted peer in such a way that it does nothing to the blocks that kvpack will do."""
@@ -50,15 +46,15 @@ def check_peers(nixl: Any, receiver: Receiver, own_fields: dict[str, Any]) -> No
             return nixl.nixl_wrapper.add_remote_agent(agent.agent_metadata)  # only for heartbeats
         agent.kv_cache_layout = agent.kv_cache_layout.removesuffix(handshake.MARK)
         if own.is_cpu:
-            agent.attn_backend_name = own_fields["attn_backend_name"]
+            agent.attn_backend_name = nixl.backend_name
         if own.pairs_blocks and not own.states:  # `Pairing` has expanded the peer's ids
             compat.count_blocks_singly(agent)
         try:
             return stock(agent, *args, **kwargs)
         except AssertionError as error:  # up to 0.35, for some peers with more ranks
-            if not (conversion and (ranks := conversion.peer.tensor_ranks) > own.tensor_ranks):
+            if not (isinstance(conversion, Conversion) and conversion.peer.tensor_ranks > own.tensor_ranks):
                 raise
-            cause = f"this vLLM cannot join its {ranks} ranks into {own.tensor_ranks} ({error!r})"
+            cause = f"this vLLM cannot join its {conversion.peer.tensor_ranks} ranks ({error!r})"
             remedy = "give both the same --block-size, and it no more ranks than the model has KV heads"
             raise Refusal("parallelism", cause, remedy) from None
 

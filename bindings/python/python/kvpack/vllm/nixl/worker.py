@@ -9,12 +9,12 @@ from ..formats import Refusal
 from ..measure import measure_layers
 from ..metrics import Metrics
 from ..settings import BadSetting
-from ..tickets.orders import Digests, Load, Orders
+from ..tickets.orders import Load, News, Orders
 from . import host_buffer, transports
 from .receiver import RESCALED, Receiver
 
 
-class Worker(Metrics):
+class NixlWorker(Metrics):
     """Its methods are in the order in which vLLM calls them."""
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
@@ -22,17 +22,11 @@ class Worker(Metrics):
         own = describe(config, self._kv_cache_config, kv_caches, compat.is_a(type(self), "NixlPushConnector"))
         self._shared = host_buffer.install(nixl, own) if nixl.use_host_buffer else None
         super().register_kv_caches(kv_caches)
-        fields = handshake.decode(nixl.xfer_handshake_metadata)
-        own = replace(
-            own,
-            block_size=fields["block_size"],
-            blocks_per_id=compat.blocks_per_id(fields, own.groups),
-            in_gpu_memory=handshake.is_in_gpu_memory(fields),
-            host_buffers=nixl.host_xfer_buffers,
-        )
+        counts, buffers = compat.blocks_per_id(nixl, own.groups), nixl.host_xfer_buffers
+        own = replace(own, block_size=nixl.block_size, blocks_per_id=counts, host_buffers=buffers)
         if own.is_cpu and (why := own.why_unsupported()):
             raise BadSetting(f"kvpack cannot hand this cache off, since {why}. KVPACK_VLLM=off turns it off.")
-        offer = self._shared.describe(own, fields["engine_id"]) if self._shared else None
+        offer = self._shared.describe(own, nixl.engine_id) if self._shared else None
         self._announcement = replace(own, layers=host_buffer.fill_with_kvpack(nixl, own), shared_buffer=offer)
         self.kvpack_report.start(self._announcement.packed_layouts)
 
@@ -40,7 +34,7 @@ class Worker(Metrics):
         self._receiver = Receiver(own, self._model, self.kvpack_report)
         self._orders, self._updates_seen = Orders(), self._model.updates
         self._model.news[model.BASE] = self._receiver.weights
-        transports.check_peers(nixl, self._receiver, fields)
+        transports.check_peers(nixl, self._receiver)
         self._transport = (transports.Push if own.pushes else transports.Pull)(nixl, self._receiver)
         compat.replace_method(nixl, "_get_new_notifs", self._end_leases)
 
@@ -88,12 +82,12 @@ class Worker(Metrics):
                 if self._receiver.finish(request, has_arrived) != has_arrived:
                     results.failed_recving.add(request)
                     self.connector_worker.xfer_stats.record_failed_transfer()
-        orders, self._orders = self._orders, Orders()
-        results.finished_sending |= orders.sent
-        results.finished_recving |= arrived | orders.received | orders.failed
-        results.failed_recving |= orders.failed
+        results.finished_sending |= self._orders.sent
+        results.finished_recving |= arrived | self._orders.failed
+        results.failed_recving |= self._orders.failed
         return results
 
     def build_connector_worker_meta(self) -> Any:
-        news, self._model.news = self._model.news, {}
-        return Digests(news) if news else super().build_connector_worker_meta()
+        news = News(self._model.news, self._orders.received)
+        self._model.news, self._orders = {}, Orders()
+        return news if any(news) else super().build_connector_worker_meta()

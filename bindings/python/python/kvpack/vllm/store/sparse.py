@@ -61,7 +61,9 @@ class SparseCopy:
 
 
 def _reserve(size: int) -> Any:
-    memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    memory.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page would hold dozens of idle blocks
-    memory.madvise(mmap.MADV_DONTDUMP)  # it holds users' prompts
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    pages = mmap.mmap(-1, size + -size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    memory = torch.frombuffer(pages, dtype=torch.uint8)
+    # A huge page would hold dozens of idle blocks, and a core dump users' prompts.
+    for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_DONTDUMP):
+        _libc.madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory)), advice)
+    return memory

@@ -112,9 +112,9 @@ class Ledger:
             is_taken = self._pushes and (record.readers - {reader} or request in self._kept)
             if verb == "hold" and (record.state == "void" or is_taken):
                 return None, False
-            (record.readers.add if verb == "hold" else record.readers.discard)(reader)
-            if verb == "done":
+            if verb == "done" and reader in record.readers:
                 self._read.add(request)
+            (record.readers.add if verb == "hold" else record.readers.discard)(reader)
             record.linger_seconds = LINGER_SECONDS if is_sample else record.linger_seconds
             seconds = self._grace_seconds if record.readers else record.linger_seconds
             record.wanted_until = time.monotonic() + seconds

@@ -5,7 +5,7 @@ and makes the engine look at the connector's output in a step that would otherwi
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..formats import Refusal
 from .ledger import Promise
@@ -31,15 +31,16 @@ class Load:
 class Orders:
     loads: dict[str, Load] = field(default_factory=dict)  # by request, as each set is
     sent: set[str] = field(default_factory=set)  # to report: their blocks can be freed
-    received: set[str] = field(default_factory=set)  # to report: their load is over
+    received: set[str] = field(default_factory=set)  # to give back as `News`: their load is over
     failed: set[str] = field(default_factory=set)  # to report, though no transfer runs for them
     abandoned: set[str] = field(default_factory=set)  # their push has not come, and never will
     read: set[str] = field(default_factory=set)  # a decoder is done with them, so their lease ends
     to_wipe: list[list[list[int]]] = field(default_factory=list)  # by transferred group
 
 
-class Digests(dict[str, str]):
-    """By name, of the weights and adapters that the workers have loaded since they last said."""
+class News(NamedTuple):
+    digests: dict[str, str]  # by name, of the weights and adapters that have been loaded since the last
+    received: set[str]  # as ordered. A MultiConnector may drop a second report of a load.
 
-    def aggregate(self, other: "Digests") -> "Digests":
-        return Digests(self | other)
+    def aggregate(self, other: "News") -> "News":
+        return News(self.digests | other.digests, self.received | other.received)
