@@ -153,6 +153,13 @@ pub enum Error {
     #[non_exhaustive]
     BufferTooShort { side: &'static str, part: &'static str, len: usize, needed: usize },
 
+    /// A buffer is longer than a format whose strides follow from its length, so it may hold a larger cache.
+    #[error(
+        "the {side} has {len} elements, but its format has {needed}, and a longer cache of this form has its elements elsewhere: describe the whole cache, or cut the buffer to length if the rest is no part of it"
+    )]
+    #[non_exhaustive]
+    BufferTooLong { side: &'static str, len: usize, needed: usize },
+
     /// A raw buffer is not aligned for its elements.
     #[error("the {side} at {address:#x} is not aligned to its {alignment}-byte elements")]
     #[non_exhaustive]
@@ -216,13 +223,20 @@ pub enum Error {
     #[non_exhaustive]
     AmbiguousTokens { tokens: usize, repeated: usize, block: usize },
 
-    /// One null block was given for both caches, and it is all that one of them lists.
+    /// A token count cuts short a list of slots that skips some, so it may or may not have counted those.
     #[error(
-        "the {side} lists only block {}, which is the null block, so nothing would move: say which cache has a null block",
+        "the count of {tokens} tokens is ambiguous, since it would drop some of {slots} source slots, among which are negative ones: leave the count out, and list only the tokens that are kept or written"
+    )]
+    #[non_exhaustive]
+    TokensWithSkippedSlots { tokens: usize, slots: usize },
+
+    /// One null block was given for both caches, but one of them seems to hold tokens there.
+    #[error(
+        "the {side} lists {what} block {}, which is the null block of both caches: say which cache has a null block",
         block.cast_signed()
     )]
     #[non_exhaustive]
-    AmbiguousNullBlock { side: &'static str, block: usize },
+    AmbiguousNullBlock { side: &'static str, what: &'static str, block: usize },
 
     /// A slot is past the end of the cache.
     #[error("slot {slot} of token {token} is out of range: the {side} has {slots} slots")]
@@ -239,10 +253,12 @@ pub enum Error {
     #[non_exhaustive]
     TokensWithSlots { tokens: usize },
 
-    /// A slot mapping was given a null block.
-    #[error("a slot mapping lists no blocks, so it takes no null block: make the slots to skip negative")]
+    /// A side that lists no blocks was given a null block.
+    #[error(
+        "the {side} lists no blocks, so it takes no null block: give it none, and make the slots to skip negative"
+    )]
     #[non_exhaustive]
-    NullBlockWithSlots {},
+    NullBlockWithSlots { side: &'static str },
 
     /// The working memory of a call could not be allocated.
     #[error("cannot allocate {bytes} bytes for {purpose}")]

@@ -17,7 +17,7 @@ pub struct Change {
 }
 
 impl Change {
-    pub(super) fn casts(&self) -> bool {
+    pub fn casts(&self) -> bool {
         !self.scales.is_empty()
     }
 

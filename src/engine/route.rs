@@ -94,7 +94,7 @@ impl Route {
                 if goes_straight { schedule(false) } else { None },
             ),
             caster: Caster::new(kernels, from.dtype(), to.dtype(), &change)?,
-            is_identity: from == to && change.only_moves(),
+            is_identity: from.shape() == to.shape() && from.same_places(&to) && change.only_moves(),
             waits_for_the_core: (to.dtype().size() == 1 && change.casts())
                 || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
             write_backs: Half::BOTH.map(|half| {

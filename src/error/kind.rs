@@ -64,6 +64,7 @@ impl Error {
             ElementMismatch { .. }
             | BufferCount { .. }
             | BufferTooShort { .. }
+            | BufferTooLong { .. }
             | Misaligned { .. }
             | OverlappingBuffers { .. }
             | IntricateStrides { .. } => ErrorKind::Buffer,
@@ -73,6 +74,7 @@ impl Error {
             | UnmappedBlocks { .. }
             | TooManyTokens { .. }
             | AmbiguousTokens { .. }
+            | TokensWithSkippedSlots { .. }
             | AmbiguousNullBlock { .. }
             | TokensWithSlots { .. }
             | NullBlockWithSlots { .. } => ErrorKind::Request,

@@ -43,6 +43,27 @@ pub struct Format {
     strides: [Strides; 2],
     /// The length that the buffer of each half needs.
     ends: [usize; 2],
+    surplus: Surplus,
+}
+
+/// Whether a buffer may be longer than the format. It may not where a longer cache would have other strides, since the
+/// likeliest cause is a plan that was made for fewer tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Surplus {
+    Allowed,
+    AllowedWhilePlain,
+    Refused,
+}
+
+impl Surplus {
+    /// For rows that nothing else divides. A longer cache has more blocks or, if it is unpaged, more tokens.
+    fn of_rows(shape: &Shape, order: Order) -> Self {
+        match order {
+            _ if shape.blocks > 1 => Self::Allowed,
+            Order::HeadMajor if shape.heads > 1 => Self::Refused,
+            _ => Self::AllowedWhilePlain,
+        }
+    }
 }
 
 impl Format {
@@ -54,7 +75,8 @@ impl Format {
     pub fn fused(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         shape.validate()?;
         let keys = Strides::dense(&shape, order, shape.row());
-        Self::strided(dtype, shape, keys, Strides { offset: shape.key_dim, ..keys })
+        let format = Self::strided(dtype, shape, keys, Strides { offset: shape.key_dim, ..keys })?;
+        Ok(Self { surplus: Surplus::of_rows(&shape, order), ..format })
     }
 
     /// `[2, blocks, heads, block_size, dim]`: all the keys, then all the values.
@@ -64,7 +86,9 @@ impl Format {
     /// As for [`fused`](Self::fused), or the shape is latent.
     pub fn split(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
-        Self::strided(dtype, shape, keys, Strides { offset: shape.blocks * keys.block, ..values })
+        let format =
+            Self::strided(dtype, shape, keys, Strides { offset: shape.blocks * keys.block, ..values })?;
+        Ok(Self { surplus: Surplus::Refused, ..format })
     }
 
     /// `[blocks, 2, heads, block_size, dim]`: each block's keys, then its values.
@@ -75,12 +99,9 @@ impl Format {
     pub fn paired(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
         let block = keys.block + values.block;
-        Self::strided(
-            dtype,
-            shape,
-            Strides { block, ..keys },
-            Strides { offset: keys.block, block, ..values },
-        )
+        let values = Strides { offset: keys.block, block, ..values };
+        let surplus = if shape.blocks > 1 { Surplus::Allowed } else { Surplus::Refused };
+        Ok(Self { surplus, ..Self::strided(dtype, shape, Strides { block, ..keys }, values)? })
     }
 
     /// Two buffers, keys and values, each `[blocks, heads, block_size, dim]`.
@@ -92,7 +113,10 @@ impl Format {
     /// As for [`fused`](Self::fused), or the shape is latent.
     pub fn separate(dtype: DType, shape: Shape, order: Order) -> Result<Self> {
         let [keys, values] = dense_halves(&shape, order)?;
-        Self::separate_strided(dtype, shape, keys, values)
+        Ok(Self {
+            surplus: Surplus::of_rows(&shape, order),
+            ..Self::separate_strided(dtype, shape, keys, values)?
+        })
     }
 
     /// One buffer with any strides that nest: padded pages, or one of the layers inside each block.
@@ -152,6 +176,9 @@ impl Format {
     }
 
     /// How many elements a buffer needs; of two buffers, the longer.
+    ///
+    /// A longer buffer is refused where a longer cache would have its elements elsewhere: in a [`split`](Self::split)
+    /// format, and in one of a single block unless that is plain rows in token order. Stated strides take any buffer.
     pub fn elements(&self) -> usize {
         self.ends[0].max(self.ends[1])
     }
@@ -220,7 +247,16 @@ impl Format {
             });
         }
         let ends = [keys.end(), values.end()];
-        let format = Self { dtype, shape, layout: Layout::Plain, buffers, plain, strides: plain, ends };
+        let format = Self {
+            dtype,
+            shape,
+            layout: Layout::Plain,
+            buffers,
+            plain,
+            strides: plain,
+            ends,
+            surplus: Surplus::Allowed,
+        };
         if format.elements() > isize::MAX as usize / dtype.size() {
             return Err(Error::Overflow { what: "the size of the cache" });
         }
@@ -267,6 +303,10 @@ impl Format {
     /// The length that the buffer which holds `half` needs.
     pub(crate) fn buffer_len(&self, half: Half) -> usize {
         if self.buffers == 2 { self.ends[half] } else { self.elements() }
+    }
+
+    pub(crate) fn takes_a_longer_buffer(&self) -> bool {
+        self.surplus == Surplus::Allowed || (self.surplus == Surplus::AllowedWhilePlain && !self.is_packed())
     }
 
     /// The elements of the cache, with the half whose buffer holds them. Every layout has the same.

@@ -75,7 +75,7 @@ impl Memory {
         }
     }
 
-    /// Checks that every address of `format` lies in this memory.
+    /// Checks that every address of `format` lies in this memory, and that the memory is not that of a larger cache.
     pub fn check_bounds(&self, format: &Format, side: &'static str) -> Result<()> {
         let size = format.dtype().size();
         if self.count != format.buffers() {
@@ -87,6 +87,9 @@ impl Memory {
                 let part =
                     if self.count == 1 { "elements" } else { ["key elements", "value elements"][half] };
                 return Err(Error::BufferTooShort { side, part, len, needed: format.buffer_len(half) });
+            }
+            if len > format.elements() && !format.takes_a_longer_buffer() {
+                return Err(Error::BufferTooLong { side, len, needed: format.elements() });
             }
             if !address.is_multiple_of(size) {
                 return Err(Error::Misaligned { side, address, alignment: size });

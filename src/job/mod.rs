@@ -29,7 +29,7 @@ impl Plan {
     /// Converts the requested blocks of `cache` where they lie, or moves tokens within it.
     ///
     /// Where the request's two sides differ, every token is read before any is written. That needs formats in which each
-    /// tile has the same bytes and, if a side is by slots, the same order.
+    /// tile has the same bytes and, if a side is by slots, the same order and element type.
     ///
     /// A typed slice is checked against the source's element type.
     ///
@@ -49,7 +49,7 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// A buffer is short, misaligned, of another type, or overlaps one that is written; the request does not suit
+    /// A buffer is short, [too long](crate::Format::elements), misaligned, of another type, or overlaps one that is written; the request does not suit
     /// the formats; or the scratch cannot be allocated. Nothing has been written.
     pub fn run<'a>(
         &self,

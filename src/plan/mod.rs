@@ -109,12 +109,14 @@ impl Plan {
 
     /// The same, or with this plan's unit in place.
     pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
+        let (from, to) = (self.source(), self.destination());
+        let keeps_its_type = from.dtype() == to.dtype() || !self.route.change.casts();
         let shared = in_place.map(|unit| match unit {
             Unit::Block(_) => Shared::Blocks,
-            Unit::Tile if self.source().same_places(self.destination()) => Shared::Elements,
+            Unit::Tile if from.same_places(to) && keeps_its_type => Shared::Elements,
             Unit::Tile => Shared::Tiles,
         });
-        request.resolve([self.source().shape(), self.destination().shape()], shared)
+        request.resolve([from.shape(), to.shape()], shared)
     }
 
     /// Whether both write the same bytes, whatever their backends.

@@ -67,6 +67,10 @@ impl<'a> Ids<'a> {
         on_slice!(self, |ids| ids[position].signed())
     }
 
+    pub(super) fn any(self, is_wanted: impl Fn(i64) -> bool) -> bool {
+        self.find(0..self.len(), |_, id| is_wanted(id)).is_some()
+    }
+
     /// The first of these positions that `is_wanted`, given its id too.
     #[inline]
     pub(super) fn find(

@@ -37,9 +37,7 @@ impl<'a> List<'a> {
                 }
             }
             Listing::Blocks(ids) => {
-                // The one block of an unpaged cache is 0, and so is the commonest null block.
-                let null =
-                    null.filter(|&null| (null, blocks) != (0, 1)).map(|null| null.cast_signed() as i64);
+                let null = null.map(|null| null.cast_signed() as i64);
                 let used = live.map_or(ids.len(), |live| live.div_ceil(block_size));
                 let is_stray =
                     |at, id| Some(id) != null && if id < 0 { at < used } else { id >= blocks as i64 };
@@ -48,7 +46,7 @@ impl<'a> List<'a> {
                 }
                 let capacity = ids.len().checked_mul(block_size);
                 list.capacity = capacity.ok_or(Error::Overflow { what: "the size of the listed blocks" })?;
-                list.null = null.filter(|&null| ids.find(0..ids.len(), |_, id| id == null).is_some());
+                list.null = null.filter(|&null| ids.any(|id| id == null));
             }
         }
         let unit = if matches!(tokens.0, Listing::Slots(_)) { "listed slots" } else { "blocks" };
@@ -62,6 +60,10 @@ impl<'a> List<'a> {
 
     pub fn blocks(&self) -> Option<Ids<'a>> {
         if let Listing::Blocks(ids) = self.tokens.0 { Some(ids) } else { None }
+    }
+
+    pub fn slots(&self) -> Option<Ids<'a>> {
+        if let Listing::Slots(ids) = self.tokens.0 { Some(ids) } else { None }
     }
 
     /// Whether the first of these live tokens has a place, and how many in a row are like it in that.

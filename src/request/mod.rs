@@ -34,12 +34,15 @@ pub struct Request<'a> {
     null_blocks: [Option<usize>; 2],
 }
 
+const SIDES: [&str; 2] = ["source", "destination"];
+
 /// How much of one cache has the same bytes in two formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shared {
     /// Each block of the larger size.
     Blocks,
     Tiles,
+    /// Each element keeps its place and its type.
     Elements,
 }
 
@@ -88,7 +91,8 @@ impl<'a> Request<'a> {
     /// Only the first `tokens` tokens are live: every later slot of the destination blocks becomes zero.
     ///
     /// Past the last token, a negative id (one above `isize::MAX`, as `as usize` makes it) is padding, and is skipped.
-    /// It is an error if the count would zero part of a block that is listed after a repeat.
+    /// It is an error if the count would zero part of a block that is listed after a repeat, or would drop tokens from
+    /// source slots that skip some.
     #[must_use]
     pub fn with_tokens(self, tokens: usize) -> Self {
         Self { tokens: Some(tokens), ..self }
@@ -97,7 +101,8 @@ impl<'a> Request<'a> {
     /// An entry equal to `id` keeps its place in the count of tokens, and is neither read nor written.
     ///
     /// A destination block whose live tokens all come from null blocks is left alone. Where only some do, they become
-    /// zero. A cache of one block is unpaged, so its block 0 is never null.
+    /// zero. A cache of one block is unpaged, so this does not make its block 0 null. It is an error if one of
+    /// the destination's slots is in that block.
     ///
     /// ```
     /// # use kvpack::*;
@@ -110,6 +115,8 @@ impl<'a> Request<'a> {
     }
 
     /// The same for each cache by itself. A staging buffer has none, and uses its block 0.
+    ///
+    /// Two equal ids mean what one does. Otherwise each holds in any cache, and only a list of blocks takes one.
     #[must_use]
     pub fn with_null_blocks(self, source: Option<usize>, destination: Option<usize>) -> Self {
         Self { null_blocks: [source, destination], ..self }
@@ -117,22 +124,39 @@ impl<'a> Request<'a> {
 
     /// Checks it against two caches, or against one whose two formats have this much in common.
     pub(crate) fn resolve(&self, shapes: [Shape; 2], in_place: Option<Shared>) -> Result<Moves<'a>> {
-        let ([source, destination], [source_null, null]) = (shapes, self.null_blocks);
+        let [source, destination] = shapes;
         if in_place.is_some() && self.stays() {
             let larger = if source.block_size > destination.block_size { source } else { destination };
-            let list = List::new(self.destination, "cache", &larger, self.tokens, null)?;
+            let list =
+                List::new(self.destination, "cache", &larger, self.tokens, self.null_block(1, &larger))?;
             return Moves::new(list, list, self.tokens.unwrap_or(list.capacity), Overlap::Itself);
         }
         if let Some(rule) = in_place.and_then(|shared| self.obstacle_in_place(shared)) {
             return Err(Error::NotInPlace { rule });
         }
         let stated = self.stated_count(shapes)?;
-        let from =
-            List::new(self.source.unwrap_or(self.destination), "source", &source, stated, source_null)?;
-        let to = List::new(self.destination, "destination", &destination, stated, null)?;
-        self.check_lists(&from, &to, source.blocks.min(destination.blocks) > 1)?;
+        let [from, to] = [0, 1].map(|side| {
+            let null = self.null_block(side, &shapes[side]);
+            List::new(self.sides()[side], SIDES[side], &shapes[side], stated, null)
+        });
+        let (from, to) = (from?, to?);
+        self.check_shared_null_block(&from, &to, shapes)?;
+        self.check_counts(&from, &to)?;
         let moves = Moves::new(from, to, stated.unwrap_or(from.capacity), Overlap::Apart)?;
         if in_place.is_some() { moves.within_one_cache() } else { Ok(moves) }
+    }
+
+    fn sides(&self) -> [Tokens<'a>; 2] {
+        [self.source.unwrap_or(self.destination), self.destination]
+    }
+
+    fn shared_null_block(&self) -> Option<usize> {
+        self.null_blocks[0].filter(|_| self.null_blocks[0] == self.null_blocks[1])
+    }
+
+    /// The one block of an unpaged cache is 0, and so is the commonest null block, so a shared 0 is the other cache's.
+    fn null_block(&self, side: usize, shape: &Shape) -> Option<usize> {
+        self.null_blocks[side].filter(|_| shape.blocks > 1 || self.shared_null_block() != Some(0))
     }
 
     /// Whether it names the same blocks on both sides.
@@ -144,7 +168,7 @@ impl<'a> Request<'a> {
 
     /// Why it cannot move tokens within one cache.
     fn obstacle_in_place(&self, shared: Shared) -> Option<&'static str> {
-        match (shared, self.source.unwrap_or(self.destination).0, self.destination.0) {
+        match (shared, self.sides()[0].0, self.destination.0) {
             (_, Listing::InOrder, _) => {
                 Some("a move to slots within one cache must list its source's slots or blocks too")
             }
@@ -153,21 +177,22 @@ impl<'a> Request<'a> {
             ),
             (Shared::Elements, ..) | (_, Listing::Blocks(_), Listing::Blocks(_)) => None,
             _ => Some(
-                "tokens move by slots only if both formats order a tile alike, or a block would be left in two orders",
+                "tokens move by slots only if both formats have one layout and one element type, or a block would be left in two orders or two types",
             ),
         }
     }
 
     /// The count of tokens, unless the source's list gives it. What does not go with the kinds of list is refused.
     fn stated_count(&self, [from, to]: [Shape; 2]) -> Result<Option<usize>> {
-        let sides = [self.source.unwrap_or(self.destination), self.destination];
-        let has_null =
-            |side: usize| self.null_blocks[side].is_some() && matches!(sides[side].0, Listing::Blocks(_));
-        match (sides.map(|side| side.0), self.tokens) {
+        let listings = self.sides().map(|side| side.0);
+        let lists_blocks = listings.map(|listing| matches!(listing, Listing::Blocks(_)));
+        let serves_the_other = self.shared_null_block().is_some() && lists_blocks.contains(&true);
+        let has_stray_null = |&side: &usize| self.null_blocks[side].is_some() && !lists_blocks[side];
+        if let Some(side) = (0..2).rfind(has_stray_null).filter(|_| !serves_the_other) {
+            return Err(Error::NullBlockWithSlots { side: SIDES[side] });
+        }
+        match (listings, self.tokens) {
             ([_, Listing::Slots(_)], Some(tokens)) => Err(Error::TokensWithSlots { tokens }),
-            _ if self.null_blocks != [None; 2] && !has_null(0) && !has_null(1) => {
-                Err(Error::NullBlockWithSlots {})
-            }
             ([Listing::Slots(from), Listing::Slots(to)], _) if from.len() != to.len() => {
                 Err(Error::SlotCountMismatch { sources: from.len(), destinations: to.len() })
             }
@@ -179,24 +204,35 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Refuses lists that are each in order, but may well not mean together what their caller does.
-    fn check_lists(&self, from: &List, to: &List, are_paged: bool) -> Result<()> {
-        let Some(destinations) = to.blocks() else { return Ok(()) };
-        let shared_null = self.null_blocks[0].filter(|_| self.null_blocks[0] == self.null_blocks[1]);
+    /// Refuses one null block for both caches, where one of them seems to use that block for tokens.
+    fn check_shared_null_block(&self, from: &List, to: &List, shapes: [Shape; 2]) -> Result<()> {
+        let Some(block) = self.shared_null_block() else { return Ok(()) };
+        let is_in_it = |slot: i64| usize::try_from(slot).is_ok_and(|slot| slot / to.block_size == block);
+        if self.null_block(1, &shapes[1]).is_some() && to.slots().is_some_and(|slots| slots.any(is_in_it)) {
+            return Err(Error::AmbiguousNullBlock { side: "destination", what: "a slot of", block });
+        }
         // A staging buffer that holds a whole sequence in its block 0 looks like this.
-        if let (Some(sources), Some(block)) =
-            (from.blocks(), shared_null.filter(|_| are_paged && from.block_size != to.block_size))
-        {
-            for (side, null, one, other) in [
-                ("source", from.null, sources, destinations),
-                ("destination", to.null, destinations, sources),
-            ] {
-                if null.is_some()
-                    && one.len() == 1
-                    && other.find(0..other.len(), |_, id| Some(id) != null).is_some()
-                {
-                    return Err(Error::AmbiguousNullBlock { side, block });
-                }
+        let may_be_staged = shapes.iter().all(|shape| shape.blocks > 1) && from.block_size != to.block_size;
+        for (side, list, other) in [("source", from, to), ("destination", to, from)] {
+            if let (Some(null), Some(ids), Some(others)) = (list.null, list.blocks(), other.blocks())
+                && may_be_staged
+                && ids.len() == 1
+                && others.any(|id| id != null)
+            {
+                return Err(Error::AmbiguousNullBlock { side, what: "only", block });
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a source that does not plainly say how much of the destination's blocks it fills.
+    fn check_counts(&self, from: &List, to: &List) -> Result<()> {
+        let Some(destinations) = to.blocks() else { return Ok(()) };
+        if let (Some(slots), Some(tokens)) = (from.slots(), self.tokens) {
+            // Negative slots after the last real one are padding, which a count may drop.
+            let end = (0..slots.len()).rfind(|&at| slots.at(at) >= 0).map_or(slots.len(), |last| last + 1);
+            if tokens < end && slots.find(0..end, |_, slot| slot < 0).is_some() {
+                return Err(Error::TokensWithSkippedSlots { tokens, slots: slots.len() });
             }
         }
         let expected = from.capacity.div_ceil(to.block_size);

@@ -235,6 +235,13 @@ fn in_place() -> Vec<Row> {
         ),
         row(|case| case.target = Target::Slots(vec![0]), "must list its source's slots"),
         row(|case| case.target = Target::Between(List::Slots(vec![1]), List::Slots(vec![0])), "two orders"),
+        row(
+            |case| {
+                (case.destination, case.cast) = (Cache { dtype: F16, ..case.source }, Some(Cast::Round));
+                case.target = Target::Between(List::Slots(vec![0]), List::Slots(vec![1]));
+            },
+            "two types",
+        ),
     ]
 }
 
@@ -250,7 +257,21 @@ fn requests() -> Vec<Row> {
     };
     let slots = |slots, tokens| refusal(|case| (case.target, case.tokens) = (Target::Slots(slots), tokens));
     let between = |from, to| refusal(|case| case.target = Target::Between(from, to));
+    let with_nulls = |null_blocks| {
+        let target = Target::Between(List::Blocks(vec![1]), List::Slots(vec![0, 1, 16, 17]));
+        refusal(|case| (case.target, case.null_blocks) = (target, null_blocks))
+    };
+    let appended = |slots: std::ops::Range<i64>, tokens| {
+        let target = Target::Between(List::Slots(slots.collect()), List::Blocks(vec![1, 2]));
+        refusal(|case| (case.target, case.tokens) = (target, Some(tokens)))
+    };
     vec![
+        (with_nulls([None, Some(0)]), "NullBlockWithSlots", "the destination lists no blocks"),
+        (with_nulls([Some(3), Some(0)]), "NullBlockWithSlots", "the destination lists no blocks"),
+        (with_nulls([Some(0); 2]), "AmbiguousNullBlock", "the destination lists a slot of block 0"),
+        (appended(-3..2, 2), "TokensWithSkippedSlots", "2 tokens is ambiguous"),
+        (appended(-1..3, 3), "TokensWithSkippedSlots", "4 source slots"),
+        (appended(-3..0, 0), "TokensWithSkippedSlots", "leave the count out"),
         (mapped(&[0, 4], &[0, 1], None), "BlockOutOfRange", "block 4 is out of range: the source has 4"),
         (mapped(&[0, 1], &[0, 4], None), "BlockOutOfRange", "the destination has 4"),
         (in_place(&[0, 1, isize::MAX as usize], None), "BlockOutOfRange", "the cache has 4"),
@@ -337,6 +358,8 @@ fn buffers() -> Vec<Row> {
         ]
     };
     let starved = with_heap_limit(1000, || plan.run_in_place(&mut memory, &[0]));
+    let hundred = Format::fused(Bf16, Shape::unpaged(100, 2, 16), Order::HeadMajor).unwrap();
+    let longer = Plan::pack(hundred, Layout::Vec).unwrap().run_in_place(&mut memory[..120 * 64], &[0]);
     assert!(memory == original);
     vec![
         (starved.unwrap_err(), "OutOfMemory", "1024 bytes for scratch"),
@@ -348,6 +371,7 @@ fn buffers() -> Vec<Row> {
             "source has 4095 elements, but its format needs 4096",
         ),
         (refusal(|case| case.shortfalls = [0, 1]), "BufferTooShort", "destination has 4095"),
+        (longer.unwrap_err(), "BufferTooLong", "cache has 7680 elements, but its format has 6400"),
         (misaligned.unwrap_err(), "Misaligned", "2-byte"),
         (source_in_destination.unwrap_err(), "OverlappingBuffers", "layer 0"),
         (keys_in_values.unwrap_err(), "OverlappingBuffers", "layer 0"),

@@ -19,7 +19,9 @@ pub const TESTS: Tests<fn()> = named![
     layers_inside_blocks,
     a_repeated_layer_is_converted_once,
     null_blocks_leave_gaps,
-    an_unpaged_cache_has_no_null_block,
+    an_unpaged_cache_has_no_shared_null_block,
+    a_null_block_of_one_side_holds_in_any_cache,
+    a_buffer_may_be_longer_only_where_that_moves_nothing,
     ids_of_every_type_mean_the_same,
     tokens_move_within_one_cache,
     a_chunk_may_start_inside_a_block,
@@ -72,13 +74,13 @@ fn typed_slices_and_pairs() {
     plan.run((&keys[..], &values[..]), &mut packed, &[0]).unwrap();
     assert_eq!(packed.map(bf16::to_f32), [1.0, 3.0, 2.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
 
-    // Unsigned integers hold any type of their size, and a buffer may be longer than its format.
-    let (mut keys, mut values) = (vec![1u16, 2, 3, 4, 9], vec![5u16, 6, 7, 8]);
+    // Unsigned integers hold any type of their size.
+    let (mut keys, mut values) = (vec![1u16, 2, 3, 4], vec![5u16, 6, 7, 8]);
     let request = Request::blocks(&[0]).with_tokens(1);
     Plan::pack(source, Layout::Vec).unwrap().run_in_place((&mut keys, &mut values), request).unwrap();
-    assert_eq!((&keys[..], &values[..]), (&[1, 0, 2, 0, 9][..], &[5, 6, 0, 0][..]));
+    assert_eq!((&keys[..], &values[..]), (&[1, 0, 2, 0][..], &[5, 6, 0, 0][..]));
     Plan::unpack(source, Layout::Vec).unwrap().run_in_place((&mut keys, &mut values), &[0]).unwrap();
-    assert_eq!(keys, [1, 2, 0, 0, 9]);
+    assert_eq!(keys, [1, 2, 0, 0]);
 }
 
 /// `[blocks, layers, heads, block_size, row]` packs as if the layers were more heads.
@@ -146,13 +148,53 @@ fn moved(from: Format, source: &[u8], request: Request) -> [u8; 8] {
     cache
 }
 
-fn an_unpaged_cache_has_no_null_block() {
+fn an_unpaged_cache_has_no_shared_null_block() {
     let (mut unpaged, plan) = ([9u8; 2], Plan::builder(bytes(1, 2), bytes(1, 2)).build().unwrap());
     plan.run(&[1u8, 2], &mut unpaged, Request::blocks(&[0]).with_null_block(0)).unwrap();
     assert_eq!(unpaged, [1, 2]);
     let request = Request::mapped(&[0], &[0, 3]).with_null_block(0);
     assert_eq!(moved(bytes(1, 4), &[1, 2, 3, 4], request), [9, 9, 9, 9, 9, 9, 3, 4]);
     assert_eq!(moved(bytes(1, 1), &[1], Request::mapped(&[0], &[3]).with_null_block(3)), [9; 8]);
+}
+
+fn a_null_block_of_one_side_holds_in_any_cache() {
+    let (mut only, plan) = ([9u8; 2], Plan::builder(bytes(1, 2), bytes(1, 2)).build().unwrap());
+    for (source, destination) in [(None, Some(0)), (Some(3), Some(0)), (Some(0), None)] {
+        plan.run(&[1u8, 2], &mut only, Request::blocks(&[0]).with_null_blocks(source, destination)).unwrap();
+        assert_eq!(only, [9, 9]);
+    }
+    // One for both serves the side that lists blocks.
+    let request = Request::between(Tokens::blocks(&[0, 1]), Tokens::slots(&[2, 3])).with_null_block(0);
+    assert_eq!(moved(bytes(2, 1), &[1, 2], request), [9, 9, 9, 2, 9, 9, 9, 9]);
+}
+
+fn a_buffer_may_be_longer_only_where_that_moves_nothing() {
+    let unpaged = Shape::unpaged(4, 2, 2);
+    let (paged, one_head) = (Shape { blocks: 2, ..unpaged }, Shape { heads: 1, ..unpaged });
+    let fused = |shape, order| Format::fused(DType::Bits8, shape, order);
+    let keys = Strides { offset: 0, block: 0, head: 16, token: 4 };
+    for (format, is_taken) in [
+        (fused(paged, Order::HeadMajor), true),
+        (fused(unpaged, Order::TokenMajor), true),
+        (fused(one_head, Order::HeadMajor), true),
+        (Format::paired(DType::Bits8, paged, Order::HeadMajor), true),
+        (Format::strided(DType::Bits8, unpaged, keys, Strides { offset: 2, ..keys }), true),
+        (fused(unpaged, Order::HeadMajor), false),
+        (fused(one_head, Order::HeadMajor).and_then(|plain| plain.with_layout(Layout::Vec)), false),
+        (Format::paired(DType::Bits8, unpaged, Order::TokenMajor), false),
+        (Format::split(DType::Bits8, paged, Order::TokenMajor), false),
+        (Format::separate(DType::Bits8, unpaged, Order::HeadMajor), false),
+    ] {
+        let (format, mut keys, mut values) = (format.unwrap(), vec![7u8; 100], vec![7u8; 100]);
+        let plan = Plan::builder(format, format).build().unwrap();
+        let request = Request::blocks(&[0]).with_tokens(0);
+        let result = match plan.run_in_place(&mut keys, request) {
+            Err(kvpack::Error::BufferCount { .. }) => plan.run_in_place((&mut keys, &mut values), request),
+            result => result,
+        };
+        assert_eq!(matches!(result, Err(kvpack::Error::BufferTooLong { .. })), !is_taken, "{format:?}");
+        assert_eq!((keys[0] == 0, &keys[format.elements()..][..4]), (is_taken, &[7; 4][..]), "{format:?}");
+    }
 }
 
 fn ids_of_every_type_mean_the_same() {
@@ -179,6 +221,8 @@ fn tokens_move_within_one_cache() {
 fn a_chunk_may_start_inside_a_block() {
     let request = Request::between(Tokens::slots(&[-1, 0, 1]), Tokens::blocks(&[2, 0]));
     assert_eq!(moved(bytes(1, 2), &[1, 2], request), [2, 0, 9, 9, 9, 1, 9, 9]);
+    let padded = Request::between(Tokens::slots(&[-1, 0, 1, -1, -1]), Tokens::blocks(&[2, 0])).with_tokens(3);
+    assert_eq!(moved(bytes(1, 2), &[1, 2], padded), [2, 0, 9, 9, 9, 1, 9, 9]);
 }
 
 fn offsets_say_where_a_plan_put_each_element() {

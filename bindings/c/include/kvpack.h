@@ -40,7 +40,7 @@ typedef enum kvpack_status {
     KVPACK_ERROR_FORMAT = 3,
     // The two formats and the options do not suit each other, or cannot run in place.
     KVPACK_ERROR_PLAN = 4,
-    // A buffer is NULL, short or misaligned, or overlaps another, or cannot be shown not to.
+    // A buffer is NULL, misaligned or of the wrong length, or overlaps another, or cannot be shown not to.
     KVPACK_ERROR_BUFFER = 5,
     // A block id, slot or token count does not suit the caches.
     KVPACK_ERROR_REQUEST = 6,
@@ -234,7 +234,7 @@ typedef struct kvpack_request {
     // Past the last of them, negative block ids are padding, and are skipped.
     const size_t *tokens;
     // If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
-    // written. Block 0 of a cache of one block is never null. Since ABI 1.2.
+    // written. If both sides have the null block 0, it is not null in a cache of one block. Since ABI 1.2.
     const int64_t *null_block;
     // The same for `source_blocks`. Since ABI 1.2.
     const int64_t *source_null_block;
@@ -322,7 +322,12 @@ enum kvpack_status kvpack_backend_enable(const char *name);
 KVPACK_MUST_USE enum kvpack_status kvpack_backend_selected(const char **name, const char **reason);
 
 // Checks a format, and gives the length that its buffer needs; of two buffers, the longer.
-KVPACK_MUST_USE enum kvpack_status kvpack_format_bytes(const struct kvpack_format *format, size_t *bytes);
+//
+// A longer buffer is refused where a longer cache would have its elements elsewhere: in KVPACK_ARRANGEMENT_SPLIT, and
+// in a single block unless that is plain rows in token order. A strided arrangement takes any buffer.
+KVPACK_MUST_USE
+enum kvpack_status kvpack_format_bytes(const struct kvpack_format *format,
+                                       size_t *bytes);
 
 // The KVPACK_LAYOUT_* that vLLM reads on this CPU, for a model of type `model_dtype` with such a cache.
 //

@@ -207,6 +207,9 @@ impl kvpack_format {
 }
 
 /// Checks a format, and gives the length that its buffer needs; of two buffers, the longer.
+///
+/// A longer buffer is refused where a longer cache would have its elements elsewhere: in KVPACK_ARRANGEMENT_SPLIT, and
+/// in a single block unless that is plain rows in token order. A strided arrangement takes any buffer.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvpack_format_bytes(

@@ -48,7 +48,7 @@ pub struct kvpack_request {
     /// Past the last of them, negative block ids are padding, and are skipped.
     pub tokens: *const usize,
     /// If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
-    /// written. Block 0 of a cache of one block is never null. Since ABI 1.2.
+    /// written. If both sides have the null block 0, it is not null in a cache of one block. Since ABI 1.2.
     pub null_block: *const i64,
     /// The same for `source_blocks`. Since ABI 1.2.
     pub source_null_block: *const i64,

@@ -20,7 +20,7 @@ pub enum kvpack_status {
     KVPACK_ERROR_FORMAT = 3,
     /// The two formats and the options do not suit each other, or cannot run in place.
     KVPACK_ERROR_PLAN = 4,
-    /// A buffer is NULL, short or misaligned, or overlaps another, or cannot be shown not to.
+    /// A buffer is NULL, misaligned or of the wrong length, or overlaps another, or cannot be shown not to.
     KVPACK_ERROR_BUFFER = 5,
     /// A block id, slot or token count does not suit the caches.
     KVPACK_ERROR_REQUEST = 6,

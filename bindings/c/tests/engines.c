@@ -111,6 +111,32 @@ static void either_side_by_slots(void) {
     kvpack_plan_free(plan);
 }
 
+static void calls_that_could_be_misread(void) {
+    kvpack_format paged = tiny(KVPACK_DTYPE_BITS8, 2, 1, 2, 1), unpaged = tiny(KVPACK_DTYPE_BITS8, 1, 1, 2, 1);
+    uint8_t cache[] = {1, 2, 3, 4, 5, 6, 7, 8}, only[] = {9, 9, 9, 9};
+    const int64_t zero = 0, one = 1;
+    kvpack_plan *plan = plan_of(paged, unpaged, NULL);
+    OK(kvpack_run(plan, IN(cache), OUT(only), REQUEST(MAPPED, IDS(0), SOURCES(1), .null_block = &zero)));
+    kvpack_request request = *REQUEST(BLOCKS_TO_SLOTS, IDS(0), SOURCES(0), .null_block = &zero);
+    request.source_null_block = &one;
+    REFUSED(kvpack_run(plan, IN(cache), OUT(only), &request), REQUEST, "takes no null block");
+    request = *REQUEST(SLOTS_TO_BLOCKS, IDS(0), SOURCE_SLOTS(-1, 0), .tokens = &(size_t){1});
+    REFUSED(kvpack_run(plan, IN(cache), OUT(only), &request), REQUEST, "ambiguous");
+    HOLDS(only, uint8_t, 9, 9, 9, 9);
+    kvpack_plan_free(plan);
+
+    kvpack_format f16 = tiny(KVPACK_DTYPE_F16, 1, 1, 2, 1), bf16 = tiny(KVPACK_DTYPE_BF16, 1, 1, 2, 1);
+    uint16_t tokens[] = {1, 2, 3, 4};
+    plan = plan_of(f16, bf16, OPTIONS(.cast = KVPACK_CAST_ROUND));
+    REFUSED(kvpack_run_in_place(plan, OUT(tokens), REQUEST(SLOTS_TO_SLOTS, IDS(1), SOURCE_SLOTS(0))), PLAN, "two types");
+    kvpack_plan_free(plan);
+
+    kvpack_format one_token = tiny(KVPACK_DTYPE_BITS8, 1, 2, 1, 1);
+    plan = plan_of(one_token, one_token, NULL);
+    REFUSED(kvpack_run_in_place(plan, OUT(cache), REQUEST(BLOCKS, IDS(0))), BUFFER, "describe the whole cache");
+    kvpack_plan_free(plan);
+}
+
 static void int8_and_rescaling(void) {
     kvpack_format int8 = tiny(KVPACK_DTYPE_INT8, 1, 1, 1, 1), wide = tiny(KVPACK_DTYPE_F32, 1, 1, 1, 1);
     int8_t numbers[] = {100, -3};
@@ -130,6 +156,7 @@ static void int8_and_rescaling(void) {
 
 int main(void) {
     either_side_by_slots();
+    calls_that_could_be_misread();
     int8_and_rescaling();
     scales_by_head();
     rotary_channels();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use kvpack::Shape;
+use kvpack::{DType, Shape};
 
 use crate::oracle::{Broken, require};
 use crate::{Case, List, Target};
@@ -27,7 +27,16 @@ pub(crate) fn moves(case: &Case) -> Result<Vec<Move>, Broken> {
         Target::Between(source, destination) => (source.clone(), destination.clone()),
     };
     let lists_blocks = [&source, &destination].map(|list| matches!(list, List::Blocks(_)));
-    require(lists_blocks != [false; 2] || case.null_blocks == [None; 2], "slots take no null block")?;
+    let is_shared = case.null_blocks[0] == case.null_blocks[1];
+    let has_a_use = |side: usize| lists_blocks[side] || (is_shared && lists_blocks[1 - side]);
+    require(
+        (0..2).all(|side| case.null_blocks[side].is_none() || has_a_use(side)),
+        "slots take no null block",
+    )?;
+    let keeps_blocks_whole = !case.in_place || lists_blocks == [true; 2];
+    let is_retyped = case.source.dtype != case.destination.dtype
+        && ![case.source.dtype, case.destination.dtype].contains(&DType::Bits8);
+    require(keeps_blocks_whole || !is_retyped, "a block would be left in two types")?;
 
     // Where tokens stay, the ids are those of the larger blocks.
     let stays = matches!((&source, &destination), (List::Blocks(a), List::Blocks(b)) if a == b);
@@ -36,7 +45,7 @@ pub(crate) fn moves(case: &Case) -> Result<Vec<Move>, Broken> {
     let [source, destination] = [(source, 0), (destination, 1)].map(|(list, side)| Side {
         list,
         shape: shapes[side],
-        null: case.null_blocks[side].filter(|&null| null > 0 || shapes[side].blocks > 1),
+        null: case.null_blocks[side].filter(|&null| null > 0 || shapes[side].blocks > 1 || !is_shared),
     });
     let moves = match &destination.list {
         List::Blocks(_) => into_blocks(&source, &destination, case.tokens)?,
@@ -44,6 +53,8 @@ pub(crate) fn moves(case: &Case) -> Result<Vec<Move>, Broken> {
             require(case.tokens.is_none(), "slots take no token count")?;
             require(lists_blocks[0] || source.capacity() == slots.len(), "a token lacks one of its slots")?;
             let (reads, writes) = (source.slots(slots.len())?, destination.slots(slots.len())?);
+            let is_null = |slot: &usize| Some(slot / to.block_size) == destination.null;
+            require(!writes.iter().flatten().any(is_null), "a slot is in the null block")?;
             writes.into_iter().zip(reads).filter_map(|(slot, read)| Some((slot?, Some(read?)))).collect()
         }
     };
@@ -94,6 +105,11 @@ fn into_blocks(from: &Side, to: &Side, tokens: Option<usize>) -> Result<Vec<Move
     let (reads, writes) = (from.slots(live)?, to.slots(live)?);
     require(tokens.is_some() || to.capacity() - live < size, "a destination block has no source")?;
     let by_slots = matches!(from.list, List::Slots(_));
+    let drops_a_token = reads[live..].iter().any(Option::is_some);
+    require(
+        !(by_slots && drops_a_token && reads[..live].contains(&None)),
+        "skipped slots make the count ambiguous",
+    )?;
     let source = |token: usize| if token < live { reads[token] } else { None };
 
     let (mut first_positions, mut after_a_repeat, mut moves) = (HashMap::new(), false, Vec::new());

@@ -122,14 +122,14 @@ fn in_place(choices: &mut Choices, family: Family) -> Case {
     let (dtypes, cast) = dtypes(choices, true);
     let shape = caches::shape(choices);
     let source = caches::any(choices, dtypes[0], shape, 2);
-    // Tokens move only between tiles that have the same bytes, and by slots only if those are in one order.
+    // Tokens move only between tiles that have the same bytes, and by slots only in one order and type.
     let by_slots = family == Family::Within && !choices.one_in(3);
     let layout = match family {
         Family::Within if by_slots || !caches::is_head_major(&source) => source.layout,
         _ if caches::has_dense_tiles(&source) => caches::layout(choices, source, 1),
         _ => Layout::Plain,
     };
-    let destination = Cache { dtype: dtypes[1], layout, ..source };
+    let destination = Cache { dtype: dtypes[usize::from(!by_slots)], layout, ..source };
 
     // A token-major block is head-major once packed, so its heads cannot move one at a time.
     let tiles_stay =

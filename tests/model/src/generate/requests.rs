@@ -89,7 +89,9 @@ pub(super) fn between(choices: &mut Choices, from: Shape, to: Shape) -> (Target,
     if matches!(source, List::Blocks(_)) || choices.one_in(2) {
         return (Target::Between(source, List::Slots(runs(choices, listed, to))), None);
     }
-    let tokens = choices.one_in(3).then(|| live_tokens(choices, listed));
+    // A count may drop tokens only if none is skipped.
+    let skips = matches!(&source, List::Slots(slots) if slots.iter().any(|&slot| slot < 0));
+    let tokens = choices.one_in(3).then(|| if skips { listed } else { live_tokens(choices, listed) });
     let spare = if tokens.is_some() { choices.within(0..=1) } else { 0 };
     let needed = tokens.unwrap_or(listed).div_ceil(to.block_size);
     (
