@@ -9,6 +9,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::error::{Refusal, Result, refuse, with_room};
 use crate::export::Access;
+use crate::place::Place;
 use crate::tensor::{Axis, Tensor};
 use crate::{dtype, ids, names, pages};
 
@@ -19,7 +20,7 @@ const MOST_LAYERS: usize = 1 << 17;
 ///
 /// `order` names the axes: "head-major" is [blocks, heads, block_size, dim] and "token-major" is
 /// [blocks, block_size, heads, dim]. A tensor without the blocks axis is one block, with id 0.
-/// `dtype` says what an integer tensor holds: a float's bits, or with "int8" numbers.
+/// `dtype` says what a tensor's bits stand for, if not its own type: any float of their size, or "int8" numbers.
 /// The tensors are checked each time that they are used.
 #[pyclass(frozen, module = "kvpack")]
 pub struct Cache {
@@ -41,6 +42,8 @@ pub struct Layer {
     pub format: Format,
     keys: Tensor,
     values: Option<Tensor>,
+    /// The format's one buffer, if that holds both tensors.
+    joined: Option<*mut [u8]>,
 }
 
 #[pymethods]
@@ -128,7 +131,10 @@ impl Cache {
             "head-major" => Order::HeadMajor,
             "token-major" if layout == Layout::Plain => Order::TokenMajor,
             "token-major" => {
-                refuse!(Value, "a packed cache is head-major: view it as [blocks, heads, block_size, dim]")
+                refuse!(
+                    Value,
+                    "a packed cache is head-major: reshape it to [blocks, heads, block_size, dim], and say so in order"
+                )
             }
             _ => refuse!(Value, "unknown order {order:?}: expected \"head-major\" or \"token-major\""),
         };
@@ -172,7 +178,7 @@ impl Cache {
                 Format::strided(dtype, shape, strides, Strides { offset: shape.key_dim, ..strides })?
             }
         };
-        Ok(Layer { format, keys, values: None })
+        Ok(Layer { format, keys, values: None, joined: None })
     }
 }
 
@@ -216,7 +222,7 @@ fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
 }
 
 impl Layer {
-    /// A plain layer of two tensors. `stated` is what they hold, if they are integers.
+    /// A plain layer of two tensors. `stated` is what they hold, if not their own type.
     pub fn split(keys: Tensor, values: Tensor, order: Order, stated: Option<DType>) -> Result<Self> {
         if keys.device() != values.device() {
             let [of_keys, of_values] = [&keys, &values].map(|tensor| tensor.device().unwrap_or("cpu"));
@@ -243,7 +249,7 @@ impl Layer {
         }
         let shape = Shape { value_dim: value_shape.key_dim, ..shape };
         let format = Format::separate_strided(dtype, shape, strides, value_strides)?;
-        Ok(Self { format, keys, values: Some(values) })
+        Ok(Self { format, keys, values: Some(values), joined: None })
     }
 
     /// The same memory in `layout`, such that `tensor[block, head]` is still that block's and head's tile.
@@ -279,12 +285,16 @@ impl Layer {
 
     /// The one or two buffers of the format.
     pub fn memory(&self) -> (*mut [u8], Option<*mut [u8]>) {
-        (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes))
+        match self.joined {
+            Some(both) => (both, None),
+            None => (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes)),
+        }
     }
 
     /// The addresses of those.
     pub fn addresses(&self) -> Vec<Range<usize>> {
-        let bytes = [&self.keys].into_iter().chain(&self.values).map(Tensor::bytes);
+        let (keys, values) = self.memory();
+        let bytes = [keys].into_iter().chain(values);
         bytes.map(|bytes| bytes.addr()..bytes.addr().saturating_add(bytes.len())).collect()
     }
 
@@ -294,7 +304,39 @@ impl Layer {
     }
 
     pub fn starts(&self) -> (*mut u8, Option<*mut u8>) {
-        (self.keys.start(), self.values.as_ref().map(Tensor::start))
+        let (keys, values) = self.memory();
+        (keys.cast(), values.map(<*mut _>::cast))
+    }
+
+    pub fn lowest_address(&self) -> *mut u8 {
+        let [keys, values] = self.tensors().map(Tensor::start);
+        keys.min(values)
+    }
+
+    /// Describes keys and values that interleave, as in [blocks, 2, ...], as one buffer. Only then can they trade bytes.
+    pub fn join(&mut self) -> Result<()> {
+        let (spans, start, dtype) = (self.addresses(), self.lowest_address(), self.format.dtype());
+        let [keys, values] = &spans[..] else { return Ok(()) };
+        let (are_apart, distance) =
+            (keys.end < values.start || values.end < keys.start, keys.start.abs_diff(values.start));
+        if are_apart || !distance.is_multiple_of(dtype.size()) {
+            return Ok(());
+        }
+        let places = Place::all(&self.format.with_layout(Layout::Plain)?);
+        let [key_strides, value_strides] = [0, 1].map(|half| {
+            let Place { block, head, tokens, .. } = places[half];
+            Strides {
+                offset: (spans[half].start - start.addr()) / dtype.size(),
+                block,
+                head,
+                token: tokens.outer,
+            }
+        });
+        let plain = Format::strided(dtype, self.format.shape(), key_strides, value_strides)?;
+        self.format = plain.with_layout(self.format.layout())?;
+        self.joined =
+            Some(std::ptr::slice_from_raw_parts_mut(start, keys.end.max(values.end) - start.addr()));
+        Ok(())
     }
 }
 

@@ -1,10 +1,8 @@
 //! The `cast` argument, whose scales may differ by layer and head.
 
-use std::ffi::CString;
 use std::sync::Arc;
 
 use kvpack::Cast;
-use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
@@ -17,19 +15,16 @@ macro_rules! scaled_casts {
             $(#[$doc])*
             ///
             /// A scale is a number, or an array of shape [heads], [1, heads], [layers, heads] or [layers, 1], by the
-            /// source's heads.
+            /// source's heads. One scale serves both the keys and the values, and none means 1.
             #[pyclass(frozen, module = "kvpack")]
             pub struct $name([Scale; 2]);
 
             #[pymethods]
             impl $name {
                 #[new]
-                #[pyo3(
-                    signature = (key_scale=Scale::ONE, value_scale=Scale::ONE),
-                    text_signature = "(key_scale=1.0, value_scale=1.0)"
-                )]
-                fn new(key_scale: Scale, value_scale: Scale) -> Self {
-                    Self([key_scale, value_scale])
+                #[pyo3(signature = (key_scale=None, value_scale=None))]
+                fn new(key_scale: Option<Scale>, value_scale: Option<Scale>) -> Result<Self> {
+                    both_scales(key_scale, value_scale).map(Self)
                 }
 
                 #[getter]
@@ -64,6 +59,17 @@ scaled_casts! {
     Dequantize
     /// The cast from 8 bits to 8 bits: multiply by the scale in f32, saturate, and round to nearest even.
     Rescale
+}
+
+fn both_scales(keys: Option<Scale>, values: Option<Scale>) -> Result<[Scale; 2]> {
+    match (keys, values) {
+        (Some(keys), Some(values)) => Ok([keys, values]),
+        (Some(both), None) => Ok([both.clone(), both]),
+        (None, None) => Ok([Scale::ONE; 2]),
+        (None, Some(_)) => {
+            refuse!(Type, "value_scale needs key_scale too, which is 1 to leave the keys unscaled")
+        }
+    }
 }
 
 /// One cast for all of a layer's heads, or one for each.
@@ -113,18 +119,6 @@ impl<'a> Argument<'a> {
         casts.extend((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])));
         Ok(Arc::new(casts))
     }
-
-    /// Warns of a flat list that has fitted each layer's heads, but may have been meant for the layers.
-    pub fn warn_if_ambiguous(&self, py: Python<'_>, layers: usize) -> PyResult<()> {
-        let is_ambiguous = |scale: &Scale| matches!(scale, Scale::ByHead(row) if row.len() == layers);
-        let Some(half) = self.scales.iter().position(is_ambiguous) else { return Ok(()) };
-        let message = format!(
-            "{} is a flat list of {layers} scales, and there are as many layers as heads. It is read by head. For a \
-             scale for each layer give it the shape [layers, 1], and for one for each head [1, heads].",
-            NAMES[half]
-        );
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 1)
-    }
 }
 
 impl Layer {
@@ -133,6 +127,11 @@ impl Layer {
         let Self { index, count, heads } = self;
         let shape = match *scale {
             Scale::Number(ref number) => return Ok(std::slice::from_ref(number)),
+            Scale::ByHead(ref row) if row.len() == count => refuse!(
+                Value,
+                "{name} is a flat list of as many scales as there are layers ({count}): give it the shape [layers, 1] \
+                 for a scale for each layer, or [1, heads] for one for each head"
+            ),
             Scale::ByHead(ref row) if row.len() == heads => return Ok(row),
             Scale::ByHead(ref row) => vec![row.len()],
             Scale::ByLayer { ref numbers, columns } => match numbers.len() / columns {

@@ -6,13 +6,14 @@ use kvpack::{Request, Tokens};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Layer};
 use crate::error::{Result, refuse, repr, with_room};
 use crate::export::Access;
+use crate::ids::{Ids, Unit};
 use crate::plans::{Options, Recipe};
 use crate::step::Step;
 use crate::threads::Threads;
-use crate::{cast, ids, job};
+use crate::{cast, device, ids, job};
 
 /// Moves tokens from one `Cache` to another, in one pass. If both start at the same address, it is in place,
 /// and every token is read before any is written.
@@ -72,13 +73,13 @@ pub fn convert<'py>(
         rotary,
         backend: backend.map(str::parse).transpose()?,
     };
-    let list = |name, ids: Option<_>| ids.map(|ids| ids::list(name, ids)).transpose();
+    let list = |name, ids: Option<_>| ids.map(|ids| Ids::new(name, ids)).transpose();
     let from = [list("blocks", blocks)?, list("source_slots", source_slots)?];
     let to = [list("destination_blocks", destination_blocks)?, list("slots", slots)?];
     let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    let request = ids::qualify(request(&from, &to)?, tokens, ids::null_blocks(null_block)?);
+    let null_blocks = ids::null_blocks(null_block)?;
 
-    let (source, destination) = (source.get(), destination.get());
+    let (source, destination, count) = (source.get(), destination.get(), source.get().len());
     if source.len() != destination.len() {
         refuse!(
             Value,
@@ -87,21 +88,45 @@ pub fn convert<'py>(
             destination.len()
         );
     }
-    let sources = source.open(py, "source", Access::Read)?;
-    let destinations = destination.open(py, "destination", Access::Write)?;
+    let mut sources = source.open(py, "source", Access::Read)?;
+    let mut destinations = destination.open(py, "destination", Access::Write)?;
+    let (from, to) = (within(from, &sources)?, within(to, &destinations)?);
+    let request = ids::qualify(request(&from, &to)?, tokens, null_blocks);
+    for (index, (source, destination)) in sources.iter_mut().zip(&mut destinations).enumerate() {
+        join_if_in_place(source, destination).map_err(|refusal| refusal.in_layer(index, count))?;
+    }
+
     let mut steps = with_room(sources.len(), "the layers")?;
     for (index, (source, destination)) in std::iter::zip(&sources, &destinations).enumerate() {
-        let layer = cast::Layer { index, count: sources.len(), heads: source.format.shape().heads };
+        let layer = cast::Layer { index, count, heads: source.format.shape().heads };
         let casts = cast.as_ref().map(|cast| cast.of_layer(layer)).transpose()?;
         let recipe = Recipe::Convert(Options { casts, ..options.clone() });
         steps.push(Step { source, destination, format: destination.format, recipe });
     }
-    cast.map(|cast| cast.warn_if_ambiguous(py, steps.len())).transpose()?;
     job::run(py, &steps, request, threads, Some(arguments))
 }
 
 /// The blocks and the slots that were given for one side.
 type Lists = [Option<Vec<i64>>; 2];
+
+fn within([blocks, slots]: [Option<Ids>; 2], layers: &[Layer]) -> Result<Lists> {
+    let shapes = || layers.iter().map(|layer| layer.format.shape());
+    Ok([
+        blocks.map(|ids| ids.within(shapes(), Unit::Blocks)).transpose()?,
+        slots.map(|ids| ids.within(shapes(), Unit::Slots)).transpose()?,
+    ])
+}
+
+/// Two descriptions of one cache may disagree on where its values start.
+fn join_if_in_place(source: &mut Layer, destination: &mut Layer) -> Result<()> {
+    if source.starts() == destination.starts() || source.lowest_address() != destination.lowest_address() {
+        return Ok(());
+    }
+    match source.device().or(destination.device()) {
+        Some(device) => Err(device::not_in_place(device)),
+        None => source.join().and_then(|()| destination.join()),
+    }
+}
 
 fn request<'a>(from: &'a Lists, to: &'a Lists) -> Result<Request<'a>> {
     let side = |lists: &'a Lists, names: &str| match lists {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use crate::error::{Refusal, Result, refuse, text};
-use crate::names::{FLOATS, INTEGERS, SUPPORTED, describe, is_bits, name};
+use crate::names::{FLOATS, INTEGERS, SUPPORTED, describe, name};
 
 /// The DLPack type of a float that a library calls `name`.
 pub fn float_element(name: &str) -> Option<DLDataType> {
@@ -38,7 +38,7 @@ pub fn parse(object: &Bound<'_, PyAny>) -> Result<DType> {
     known.ok_or_else(|| Refusal::Value(format!("unknown element type {text:?}: {SUPPORTED}")))
 }
 
-/// What a tensor of `element` holds. Integers hold whatever of their size is `stated`.
+/// What a tensor of `element` holds: its own type, or whatever of its size is `stated`.
 pub fn held_by(element: DLDataType, stated: Option<DType>) -> Result<DType> {
     let fits = |dtype: &DType| dtype.size() * 8 == usize::from(element.bits);
     let own = match element.code {
@@ -48,7 +48,7 @@ pub fn held_by(element: DLDataType, stated: Option<DType>) -> Result<DType> {
     match (own, stated) {
         (None, _) => Err(unsupported(&describe(element))),
         (Some(own), None) => Ok(own),
-        (Some(own), Some(stated)) if own == stated || (is_bits(own) && fits(&stated)) => Ok(stated),
+        (Some(_), Some(stated)) if fits(&stated) => Ok(stated),
         (Some(_), Some(stated)) => {
             refuse!(Type, "a tensor of {} cannot hold {}", describe(element), name(stated))
         }

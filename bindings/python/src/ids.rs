@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use dlpark::ffi::DLDataTypeCode;
-use kvpack::Request;
+use kvpack::{Request, Shape};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -25,9 +25,55 @@ pub fn optional_count(name: &str, object: Option<&Bound<'_, PyAny>>) -> Result<O
     object.map(|object| count(name, object)).transpose()
 }
 
-/// Block ids or slots.
-pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
-    first(name, object, usize::MAX)
+/// Block ids or slots. They are read before the caches are opened, since reading them can run the caller's code.
+pub enum Ids {
+    Listed(Vec<i64>),
+    /// A `range` costs its caller nothing however long it is, so it is checked before it is written out.
+    Range {
+        name: &'static str,
+        first: i64,
+        last: i64,
+        len: usize,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Blocks,
+    Slots,
+}
+
+impl Ids {
+    pub fn new(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let read = || match object.cast_exact::<PyRange>().map(|range| range.len()) {
+            Ok(Ok(len @ 2..)) => {
+                let at = |position| integer(&object.get_item(position)?, Refusal::Index);
+                Ok(Self::Range { name, first: at(0)?, last: at(-1)?, len })
+            }
+            _ => integers(object, usize::MAX).map(Self::Listed),
+        };
+        read().map_err(|refusal| refusal.about(name))
+    }
+
+    /// The list, unless it is a range that plainly leaves caches of these shapes. The library makes the exact check.
+    pub fn within(self, shapes: impl Iterator<Item = Shape>, unit: Unit) -> Result<Vec<i64>> {
+        let (name, first, last, len) = match self {
+            Self::Listed(ids) => return Ok(ids),
+            Self::Range { name, first, last, len } => (name, i128::from(first), i128::from(last), len),
+        };
+        let (noun, end) = match unit {
+            Unit::Blocks => ("block", shapes.map(|shape| shape.blocks).min()),
+            Unit::Slots => ("slot", shapes.map(|shape| shape.blocks * shape.block_size).min()),
+        };
+        let (step, highest) = ((last - first) / (len as i128 - 1), first.max(last));
+        // One id past the end may be the null block.
+        if let Some(end) = end.filter(|&end| highest - step.abs() >= end as i128) {
+            refuse!(Index, "{name}: {noun} {highest} is out of range: the cache has {end} {noun}s");
+        }
+        let mut ids = room_for(len).map_err(|refusal| refusal.about(name))?;
+        ids.extend((0..len).map(|position| (first + position as i128 * step) as i64));
+        Ok(ids)
+    }
 }
 
 /// The first `most` of them, or all if there are fewer.
@@ -139,13 +185,21 @@ unsafe fn read<T: TryInto<i64> + Display + Copy>(start: *const u8, offset: isize
 }
 
 /// A `range` or a broadcast tensor can be longer than memory, and a failed allocation would abort.
-fn collect<T>(len: usize, items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut all = Vec::new();
-    let too_many = |_| Refusal::Value("there are too many to hold in memory".to_owned());
-    all.try_reserve_exact(len).map_err(too_many)?;
+fn room_for(len: usize) -> Result<Vec<i64>> {
+    let mut ids = Vec::new();
+    ids.try_reserve_exact(len).map_err(|_| too_many())?;
+    Ok(ids)
+}
+
+fn too_many() -> Refusal {
+    Refusal::Value("there are too many to hold in memory".to_owned())
+}
+
+fn collect(len: usize, items: impl Iterator<Item = Result<i64>>) -> Result<Vec<i64>> {
+    let mut all = room_for(len)?;
     for item in items {
         // A sequence may yield more than its length.
-        all.try_reserve(1).map_err(too_many)?;
+        all.try_reserve(1).map_err(|_| too_many())?;
         all.push(item?);
     }
     Ok(all)

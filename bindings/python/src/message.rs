@@ -46,7 +46,10 @@ pub fn of(error: &Error) -> String {
         Error::AmbiguousTokens { .. } => {
             "if it is a null block, give null_block; otherwise list each block once, or leave num_tokens out"
         }
-        Error::AmbiguousNullBlock { .. } => "give null_block=(source's, destination's), with None for none",
+        Error::TokensWithSkippedSlots { .. } => "see num_tokens and source_slots",
+        Error::AmbiguousNullBlock { .. } | Error::NullBlockWithSlots { .. } => {
+            "give null_block=(source's, destination's), with None for none"
+        }
         Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
         _ if error.kind() == ErrorKind::Permission => "call kvpack.enable_backend(\"amx\") first",
         Error::BackendUnavailable { .. } => "see kvpack.backends()",
@@ -101,5 +104,15 @@ fn invalid_cast(from: DType, to: DType, rule: &str) -> String {
     let gifts = suitable.map(|(_, spelling)| format!("give {spelling}"));
     let remedy = Vec::from_iter((from == to).then(|| "leave cast out".to_owned()).into_iter().chain(gifts))
         .join(", or ");
-    format!("cannot convert {from} to {to} ({} to {}): {rule}; {remedy}", python_name(from), python_name(to))
+    // OpenVINO, for one, keeps bf16 in arrays of float16, and a cast of those would give wrong numbers.
+    let restating = if from == to {
+        ""
+    } else {
+        ". If a tensor only carries another type's bits, state that type as its Cache's dtype"
+    };
+    format!(
+        "cannot convert {from} to {to} ({} to {}): {rule}; {remedy}{restating}",
+        python_name(from),
+        python_name(to)
+    )
 }

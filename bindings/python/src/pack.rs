@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use crate::cache::{Cache, Layer};
 use crate::error::{Result, refuse, with_room};
 use crate::export::Access;
+use crate::ids::{Ids, Unit};
 use crate::plans::Recipe;
 use crate::step::Step;
 use crate::threads::Threads;
@@ -64,12 +65,14 @@ fn in_place(
     recipe: &Recipe,
 ) -> Result<()> {
     let py = cache.py();
-    let blocks = ids::list("blocks", blocks)?;
+    let blocks = Ids::new("blocks", blocks)?;
     let tokens = ids::optional_count("num_tokens", num_tokens)?;
-    let request = ids::qualify(Tokens::blocks(&blocks).into(), tokens, ids::null_blocks(null_block)?);
+    let null_blocks = ids::null_blocks(null_block)?;
     let layout = (layout != "auto").then(|| layout.parse()).transpose()?;
     let layers =
         Cache::fused(cache, "head-major", "plain", key_dim, None)?.open(py, "cache", Access::Write)?;
+    let blocks = blocks.within(layers.iter().map(|layer| layer.format.shape()), Unit::Blocks)?;
+    let request = ids::qualify(Tokens::blocks(&blocks).into(), tokens, null_blocks);
 
     let mut steps = with_room(layers.len(), "the layers")?;
     for (index, layer) in layers.iter().enumerate() {

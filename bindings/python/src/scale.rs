@@ -12,6 +12,7 @@ use crate::error::{Result, is_refusal, refuse, reserve};
 const MOST_AXES: usize = 64;
 
 /// A copy, so that a cast stays as it was made.
+#[derive(Clone)]
 pub enum Scale {
     Number(f32),
     ByHead(Vec<f32>),

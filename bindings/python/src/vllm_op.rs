@@ -10,7 +10,7 @@ use crate::plans::Recipe;
 use crate::step::Step;
 use crate::tensor::Tensor;
 use crate::threads::Threads;
-use crate::{ids, job};
+use crate::{dtype, ids, job, names};
 
 /// vLLM's names for a cache's type, and the type where it is fp8.
 const KV_CACHE_DTYPES: [(&str, Option<DType>); 6] = [
@@ -69,6 +69,13 @@ pub fn reshape_and_cache(
         .map_err(|refusal| refusal.about("key and value"))?;
     let key_cache = open("key_cache", key_cache, Some(4), Access::Write)?;
     let value_cache = open("value_cache", value_cache, None, Access::Write)?;
+    // Unlike the `dtype` of a `Cache`, vLLM's name restates only bytes.
+    for cache in [&key_cache, &value_cache] {
+        let own = dtype::held_by(cache.element(), None)?;
+        if let Some(stated) = stated.filter(|&stated| own != stated && !names::is_bits(own)) {
+            refuse!(Type, "the caches: a tensor of {} cannot hold {stated}", names::python_name(own));
+        }
+    }
     let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
         .map_err(|refusal| refusal.about("the caches"))?;
     let layout = Layout::of_vllm_isa(isa, caches.format.dtype(), caches.format.shape())?;

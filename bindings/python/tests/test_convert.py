@@ -77,6 +77,25 @@ def test_in_place(contents, describe):
     assert same_bytes(cache, expected)
 
 
+@pytest.mark.parametrize("layout", ["plain", "amx"])
+def test_paired_blocks_are_regrouped_in_place(layout):
+    cache = np.stack(np.split(paged(ROWS, 8), 2, axis=-1), axis=1)
+    large = cache.reshape(2, 2, 4, 32, 32)
+    expected = large.copy()
+    tiles = PLAIN[1] if layout == "plain" else packed(PLAIN[1], layout).reshape(4, 2, 32, 32)
+    expected[1] = np.stack(np.split(tiles, 2, axis=-1)) if layout == "plain" else tiles.swapaxes(0, 1)
+    small = Cache.split(cache[:, 0], cache[:, 1], order="head-major")
+    kvpack.convert(small, Cache.split(large[:, 0], large[:, 1], order="head-major", layout=layout), [1])
+    assert same_bytes(large, expected)
+
+
+def test_paired_blocks_become_fused_in_place():
+    cache = np.stack(np.split(PLAIN, 2, axis=-1), axis=1)
+    source = Cache.split(cache[:, 0], cache[:, 1], order="head-major")
+    kvpack.convert(source, fused(cache.reshape(PLAIN.shape), "vec"), [0, 1])
+    assert same_bytes(cache.reshape(PLAIN.shape), packed(PLAIN, "vec"))
+
+
 def test_split_cache_in_place():
     cache = np.stack([PLAIN[..., :32], PLAIN[..., 32:]])
     before, after = (Cache.split(*cache, order="head-major", layout=layout) for layout in ("plain", "amx"))
@@ -151,11 +170,36 @@ def test_a_chunk_that_starts_inside_a_block_leaves_live_tokens_and_zeroes_the_ta
     assert same_bytes(cache, packed(paged(np.concatenate([ROWS[:25], chunk]), 32), "amx"))
 
 
-def test_an_unpaged_layer_has_no_null_block():
+def test_an_unpaged_layer_has_no_shared_null_block():
     sources, destinations = [PLAIN, PLAIN[0]], [np.zeros_like(PLAIN), np.zeros_like(PLAIN[0])]
     kvpack.convert(fused(sources), fused(destinations), [0], null_block=0)
     assert not destinations[0].any()
     assert same_bytes(destinations[1], PLAIN[0])
+
+
+def test_a_null_block_of_one_side_holds_in_a_cache_of_one_block():
+    destination = np.zeros_like(PLAIN[:1])
+    kvpack.convert(fused(PLAIN), fused(destination), [1], [0], null_block=(None, 0))
+    assert not destination.any()
+
+
+@pytest.mark.parametrize("slots", [range(5, 9), range(60, 3, -7), range(-3, 9, 2), range(3, 4)], ids=str)
+def test_a_range_is_the_list_of_its_ids(slots):
+    by_range, by_list = np.zeros((2, *PLAIN.shape), np.uint16)
+    kvpack.convert(fused(PLAIN), fused(by_range), slots=slots)
+    kvpack.convert(fused(PLAIN), fused(by_list), slots=list(slots))
+    assert by_range.any()
+    assert same_bytes(by_range, by_list)
+
+
+def test_dtype_restates_any_tensor_of_its_size():
+    numbers = np.random.default_rng(0).normal(size=PLAIN.shape).astype(ml_dtypes.bfloat16)
+    state = fused(numbers.view(np.float16), dtype="bf16")
+    moved, widened = np.zeros_like(numbers), np.zeros(PLAIN.shape, np.float32)
+    kvpack.convert(state, fused(moved, "amx"), [0, 1])
+    kvpack.convert(state, fused(widened), [0, 1], cast="round")
+    assert same_bytes(moved, packed(numbers, "amx"))
+    assert same_bytes(widened, numbers.astype(np.float32))
 
 
 def test_latent_cache_changes_block_size():

@@ -1,7 +1,5 @@
 """fp8 and int8 in both directions, against the casts of ml_dtypes and NumPy."""
 
-import warnings
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -87,20 +85,34 @@ def test_rescaling_every_code(backend, source):
         assert same_but_for_nan_bits(found, saturated(product, dtype))
 
 
-def test_int8_is_a_number(backend):
-    def converted(source, dtype, how):
-        result = np.zeros(source.shape, dtype)
-        caches = (Cache.fused(it, order="head-major", dtype=it.dtype.name) for it in (source, result))
-        kvpack.convert(*caches, [0], cast=how, backend=backend)
-        return result
+def converted(source, dtype, how, backend=None):
+    result = np.zeros(source.shape, dtype)
+    caches = (Cache.fused(it, order="head-major", dtype=it.dtype.name) for it in (source, result))
+    kvpack.convert(*caches, [0], cast=how, backend=backend)
+    return result
 
-    assert converted(np.int8([[[100, -3]]]), np.float32, Dequantize(0.5, 0.5)).ravel().tolist() == [50, -1.5]
+
+def test_int8_is_a_number(backend):
+    halved = converted(np.int8([[[100, -3]]]), np.float32, Dequantize(0.5), backend)
+    assert halved.ravel().tolist() == [50, -1.5]
     quarters = np.arange(-640, 640, dtype=np.float32).reshape(1, -1, 128) / 4
     expected = np.rint(quarters).clip(-128, 127).astype(np.int8)
-    assert same_bytes(converted(quarters * 2, np.int8, Quantize(2, 2)), expected)
+    assert same_bytes(converted(quarters * 2, np.int8, Quantize(2, 2), backend), expected)
 
 
-def test_a_flat_list_as_long_as_the_layers_is_read_by_head_and_warns():
+def test_one_scale_serves_the_keys_and_the_values():
+    tens = np.full((1, 1, 1, 2), 10, np.int8)
+    for source, dtype, how, expected in [
+        (tens, np.float32, Dequantize(0.1), 1),
+        (tens, np.int8, Rescale(key_scale=[[3]]), 30),
+        (tens.astype(np.float32), np.int8, Quantize(2), 5),
+    ]:
+        assert converted(source, dtype, how).ravel().tolist() == [expected, expected]
+    with pytest.raises(TypeError, match="value_scale needs key_scale"):
+        Quantize(value_scale=2)
+
+
+def test_a_flat_list_as_long_as_the_layers_is_refused():
     source = np.ones((2, 1, 2, 1, 2), FP8[0])
 
     def scaled(scales):
@@ -108,12 +120,10 @@ def test_a_flat_list_as_long_as_the_layers_is_read_by_head_and_warns():
         kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales))
         return result[:, 0, :, 0, 0].tolist()
 
-    with pytest.warns(UserWarning, match=r"\[layers, 1\]"):
-        assert scaled([2, 3]) == [[2, 3], [2, 3]]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert scaled([[2, 3]]) == [[2, 3], [2, 3]]
-        assert scaled([[2], [3]]) == [[2, 2], [3, 3]]
+    with pytest.raises(ValueError, match=r"\[layers, 1\].*\[1, heads\]"):
+        scaled([2, 3])
+    assert scaled([[2, 3]]) == [[2, 3], [2, 3]]
+    assert scaled([[2], [3]]) == [[2, 2], [3, 3]]
 
 
 @pytest.mark.parametrize("layers", [64, 65, 500])
@@ -168,13 +178,13 @@ def test_a_cast_keeps_a_copy_of_its_scales():
     quantize = Quantize(scales, 4)
     scales[0] = 9
     assert (quantize.key_scale, quantize.value_scale) == ([0.5, 2], 4)
-    assert repr(Dequantize([[1], [2]])) == "Dequantize(key_scale=[[1.0], [2.0]], value_scale=1.0)"
+    assert repr(Dequantize([[1], [2]], 1)) == "Dequantize(key_scale=[[1.0], [2.0]], value_scale=1.0)"
 
 
 @pytest.mark.parametrize(
     ("scale", "exception", "cause"),
     [
-        (np.ones(2), ValueError, r"value_scale has shape \[2\], but the source has 2 layer\(s\) of 3 head"),
+        (np.ones(4), ValueError, r"value_scale has shape \[4\], but the source has 2 layer\(s\) of 3 head"),
         (np.ones((3, 2)), ValueError, r"shape \[3, 2\]"),
         (np.ones((1, 2)), ValueError, r"shape \[1, 2\]"),
         (np.ones((2, 3, 1)), ValueError, r"shape \[2, 3, 1\]"),

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::cache::Cache;
-use crate::error::{Refusal, Result, refuse};
+use crate::error::{Refusal, Result};
 use crate::step::Step;
 use crate::threads::Threads;
 pub use batch::Batch;
@@ -57,12 +57,15 @@ fn check_in_place(step: &Step, moves: Option<&Moves>) -> Result<()> {
     if let Some(device) = source.or(destination).filter(|_| step.is_in_place())
         && (devices != [Some(device); 2] || (moves.is_some_and(Moves::stays_in_place) && !step.only_moves()))
     {
-        refuse!(
-            Value,
-            "the tensor is on {device}: kvpack converts in place only in CPU memory, so convert it into another tensor"
-        );
+        return Err(not_in_place(device));
     }
     Ok(())
+}
+
+pub fn not_in_place(device: &str) -> Refusal {
+    Refusal::Value(format!(
+        "the tensor is on {device}: kvpack converts in place only in CPU memory, so convert it into another tensor"
+    ))
 }
 
 /// Batches that have their memory and their kernels, and have written nothing yet.
