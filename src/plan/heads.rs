@@ -7,7 +7,8 @@ use crate::{Error, Result};
 
 /// The KV heads that `rank` holds when a model's `heads` are shared out over `ranks` tensor-parallel ranks.
 ///
-/// With more ranks than heads, neighbouring ranks hold the same head.
+/// With more ranks than heads, neighbouring ranks hold the same head, as in vLLM. SGLang's CPU backend pads with
+/// heads of zeros instead.
 ///
 /// ```
 /// assert_eq!(kvpack::heads_of_rank(8, 2, 1)?, 4..8);
