@@ -23,7 +23,34 @@ pub fn prefetch_near(address: *const u8) {
     let _ = address;
 }
 
-/// Whether loading either byte is slow enough that its neighbours are worth prefetching.
+/// Whether this thread may read the time-stamp counter, as the probe and the system's clocks do. Linux can make that fault.
+///
+/// Asking costs a twentieth of packing a block, so each thread asks once.
+pub fn may_read_the_clock() -> bool {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
+    {
+        use std::ffi::c_int;
+
+        const PR_GET_TSC: c_int = 25;
+        const PR_TSC_SIGSEGV: c_int = 2;
+        unsafe extern "C" {
+            fn prctl(option: c_int, ...) -> c_int;
+        }
+        thread_local! {
+            static IS_ALLOWED: bool = {
+                let mut mode: c_int = 0;
+                // SAFETY: this option writes one `int` to the address, or fails and writes nothing.
+                unsafe { prctl(PR_GET_TSC, &raw mut mode) };
+                mode != PR_TSC_SIGSEGV
+            };
+        }
+        IS_ALLOWED.with(|&is_allowed| is_allowed)
+    }
+    #[cfg(not(all(target_arch = "x86_64", target_os = "linux", not(miri))))]
+    true
+}
+
+/// Whether loading either byte is slow enough that its neighbours are worth prefetching. Without a clock, it is.
 ///
 /// # Safety
 ///
@@ -33,6 +60,9 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
     {
         use std::arch::x86_64::{_mm_lfence, _rdtsc};
 
+        if !may_read_the_clock() {
+            return true;
+        }
         // The first reading is dropped, since it is slowed by whatever ran before.
         // SAFETY: every x86-64 CPU has these instructions, and the caller vouches for the loads.
         let [_, start, loaded, reloaded] = std::array::from_fn(|step| unsafe {

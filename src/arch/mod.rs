@@ -18,7 +18,7 @@ pub use generic::element::Quantizer;
 pub use generic::scatter::Scatter;
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
-pub use hint::is_far;
+pub use hint::{is_far, may_read_the_clock};
 pub use setup::{Setup, SetupGuard};
 use traffic::Pacer;
 pub use traffic::Traffic;

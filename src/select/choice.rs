@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use super::Backend;
 use super::trial::{self, Verdict};
 use crate::Result;
+use crate::arch::may_read_the_clock;
 use crate::tuning::WINNING_TIME;
 
 /// The backend that plans use unless they force another, from [`Backend::selected`].
@@ -46,7 +47,7 @@ fn select() -> Result<Selection> {
         backend.enable()?;
         return Ok(Selection { backend, reason: "KVPACK_BACKEND names it".to_owned() });
     }
-    if Backend::Avx512.available().is_ok() {
+    if Backend::Avx512.available().is_ok() && may_read_the_clock() {
         let trial = Backend::Amx.available().and_then(|()| trial::run(Backend::Amx, Backend::Avx512));
         let emulated = trial.is_ok() && Backend::Amx.is_emulated();
         let mut selection = amx_or_avx512(trial);
@@ -55,10 +56,17 @@ fn select() -> Result<Selection> {
         }
         return Ok(selection);
     }
-    Ok(match [Backend::Avx2, Backend::Neon].into_iter().find(|backend| backend.available().is_ok()) {
-        Some(backend) => Selection { backend, reason: "the widest vectors that this CPU has".to_owned() },
-        None => Selection { backend: Backend::Portable, reason: "this CPU has no tuned backend".to_owned() },
-    })
+    Ok(
+        match [Backend::Avx512, Backend::Avx2, Backend::Neon]
+            .into_iter()
+            .find(|backend| backend.available().is_ok())
+        {
+            Some(backend) => Selection { backend, reason: "the widest vectors that this CPU has".to_owned() },
+            None => {
+                Selection { backend: Backend::Portable, reason: "this CPU has no tuned backend".to_owned() }
+            }
+        },
+    )
 }
 
 fn amx_or_avx512(trial: Result<Verdict>) -> Selection {

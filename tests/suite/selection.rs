@@ -4,7 +4,8 @@ use kvpack::{Backend, DType, Error, Format, Layout, Order, Plan, Shape};
 
 use crate::{Tests, child, named};
 
-pub const TESTS: Tests<fn()> = named![availability_follows_the_cpu, the_environment_chooses];
+pub const TESTS: Tests<fn()> =
+    named![availability_follows_the_cpu, the_environment_chooses, a_thread_may_forbid_the_time_stamp_counter];
 
 fn format() -> Format {
     Format::fused(DType::F16, Shape::unpaged(32, 1, 32), Order::HeadMajor).unwrap()
@@ -58,4 +59,22 @@ fn the_environment_chooses() {
     }
     let forced = Plan::builder(format(), format()).backend(Backend::Scalar).build();
     assert_eq!(forced.unwrap().backend(), Backend::Scalar, "the API comes before the environment");
+}
+
+/// In a new process, so that the choice of a backend is made without a clock too.
+fn a_thread_may_forbid_the_time_stamp_counter() {
+    if !child::is_child() {
+        return child::rerun("selection::a_thread_may_forbid_the_time_stamp_counter", None);
+    }
+    let pack = || {
+        let _ = Backend::Amx.enable();
+        // SAFETY: this option takes no address, and nothing else on this thread reads a clock.
+        if unsafe { libc::prctl(libc::PR_SET_TSC, libc::PR_TSC_SIGSEGV) } != 0 {
+            eprintln!("skipped forbidding the time-stamp counter: this system cannot");
+        }
+        let mut cache = Vec::from_iter(0..format().elements() as u16);
+        Plan::pack(format(), Layout::Vec).unwrap().run_in_place(&mut cache, &[0]).unwrap();
+        cache
+    };
+    assert_eq!(std::thread::spawn(pack).join().unwrap()[..3], [0, 64, 128]);
 }
