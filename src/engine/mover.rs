@@ -84,8 +84,7 @@ impl<'a> Mover<'a> {
             },
             later => later.map(|batches| batches - 1),
         };
-        // In a test the data is near, and what is checked should not depend on that.
-        if self.until_probe.is_none() || cfg!(debug_assertions) {
+        if next.route().forced_prefetching.unwrap_or(self.until_probe.is_none()) {
             let traffic = &mut self.worker.traffic;
             prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
             let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });

@@ -20,6 +20,8 @@ pub struct Route {
     pub change: Change,
     pub in_place: Cut,
     pub out_of_place: Cut,
+    /// Whether to prefetch, if a test has decided that in the probe's place.
+    pub forced_prefetching: Option<bool>,
     /// Whether the reference moves the tiles, and no kernel does.
     pub(super) is_reference: bool,
     pub(super) kernels: &'static Kernels,
@@ -101,6 +103,7 @@ impl Route {
                 WriteBack::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),
             outputs,
+            forced_prefetching: None,
             from,
             to,
             is_reference,

@@ -31,6 +31,7 @@ pub struct PlanBuilder {
     rotary: Option<(Rotary, Option<usize>)>,
     backend: Option<Backend>,
     stores: Stores,
+    forced_prefetching: Option<bool>,
 }
 
 impl PlanBuilder {
@@ -43,6 +44,7 @@ impl PlanBuilder {
             rotary: None,
             backend: None,
             stores: Stores::Auto,
+            forced_prefetching: None,
         }
     }
 
@@ -78,6 +80,12 @@ impl PlanBuilder {
         Self { stores, ..self }
     }
 
+    /// For kvpack's own tests, which must take both paths wherever their data happens to lie.
+    #[doc(hidden)]
+    pub fn force_prefetching(self, prefetches: bool) -> Self {
+        Self { forced_prefetching: Some(prefetches), ..self }
+    }
+
     /// Checks the formats and options against each other, and picks the kernels.
     ///
     /// # Errors
@@ -106,7 +114,8 @@ impl PlanBuilder {
             Some(forced) => forced,
             None => Backend::selected()?.backend,
         };
-        let route = backend.route(self.from, self.to, change)?;
+        let mut route = backend.route(self.from, self.to, change)?;
+        route.forced_prefetching = self.forced_prefetching;
         Ok(Plan {
             in_place: in_place::unit(&route, heads),
             route,

@@ -47,7 +47,9 @@ fn first_block(source: Cache, destination: Cache) -> Case {
 
 fn at_both_ends(backend: Backend, case: &Case) {
     for placement in [Placement::AfterStart(0), Placement::AtEnd] {
-        Case { placements: [placement; 2], ..case.clone() }.assert_right(backend);
+        for prefetches in [true, false] {
+            Case { placements: [placement; 2], prefetches, ..case.clone() }.assert_right(backend);
+        }
     }
 }
 

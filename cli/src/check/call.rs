@@ -21,6 +21,7 @@ pub fn call(recipe: &Recipe, threads: usize, seed: u8) -> Case {
         rotary: recipe.rotary,
         tokens,
         null_blocks: [null_block; 2],
+        prefetches: splitmix64(seed.into()).is_multiple_of(2),
         layers: 2,
         runner: Runner::Pool(threads),
         values: Values::AnyBits(seed),

@@ -35,8 +35,11 @@ impl Scenario {
             let how = if *in_place { "in place".to_owned() } else { format!("{stores:?} stores") };
             let alignment = if misaligned { "misaligned" } else { "aligned" };
             let placements = [Placement::AfterStart(misaligned.into()); 2];
+            let prefetching = if call.prefetches { "prefetching" } else { "not prefetching" };
             (
-                format!("{name}, from {from} to {to}, {how}, {alignment}, {threads} thread(s)"),
+                format!(
+                    "{name}, from {from} to {to}, {how}, {alignment}, {prefetching}, {threads} thread(s)"
+                ),
                 kvpack_model::Case { stores, placements, ..call.clone() },
             )
         })

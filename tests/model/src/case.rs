@@ -67,6 +67,8 @@ pub struct Case {
     pub rotary: Option<(Rotary, Option<usize>)>,
     /// The kind of stores.
     pub stores: Stores,
+    /// Whether it prefetches, which would otherwise depend on where its data happens to lie.
+    pub prefetches: bool,
     /// The blocks or slots.
     pub target: Target,
     /// The count of live tokens.
@@ -97,6 +99,7 @@ impl Case {
             head_casts: Vec::new(),
             rotary: None,
             stores: Stores::Auto,
+            prefetches: true,
             target,
             tokens: None,
             null_blocks: [None; 2],
@@ -123,7 +126,7 @@ impl Case {
         if let Some((rotary, channels)) = self.rotary {
             builder = builder.rotary(rotary, channels);
         }
-        builder.stores(self.stores).backend(backend).build()
+        builder.stores(self.stores).force_prefetching(self.prefetches).backend(backend).build()
     }
 
     /// The request of this call.

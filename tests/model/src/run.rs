@@ -106,7 +106,7 @@ impl Reference {
         Self { layers: Layers::new(case), memory: None }
     }
 
-    /// Like [`Case::check`]. `case` may differ from the reference's in its stores, runner and placements.
+    /// Like [`Case::check`]. `case` may differ from the reference's in its stores, prefetching, runner and placements.
     pub fn check(&mut self, case: &Case, backend: Backend) -> Result<(), String> {
         let plan = case.plan(backend).map_err(refused)?;
         let mut memory = match self.memory.take().filter(|(placements, _)| *placements == case.placements) {

@@ -69,6 +69,8 @@ pub(crate) fn draw_any(choices: &mut Choices) -> Case {
 }
 
 fn draw(choices: &mut Choices, family: Family) -> Case {
+    // First, so that a fuzzer's short inputs take both paths too.
+    let prefetches = choices.one_in(2);
     let mut case = match family {
         Family::Blocks | Family::Slots | Family::Between => out_of_place(choices, family),
         Family::InPlace | Family::Within => in_place(choices, family),
@@ -85,6 +87,7 @@ fn draw(choices: &mut Choices, family: Family) -> Case {
     let pieces = choices.within(0..=5);
     Case {
         stores: choices.pick(&[Stores::Auto, Stores::Cached, Stores::Streaming, Stores::Streaming]),
+        prefetches,
         layers: choices.pick(&[1, 1, 1, 1, 2, 3]),
         runner: choices.pick(&[Runner::Plan, Runner::Job, Runner::Pieces(pieces)]),
         placements: [(); 2].map(|()| placement(choices)),
