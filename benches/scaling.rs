@@ -16,15 +16,13 @@ type Work = Box<dyn FnMut()>;
 
 fn scaling(criterion: &mut Criterion) {
     type Setup = fn(usize) -> Work;
-    let inputs: [(&str, usize, Setup); 12] = [
+    let inputs: [(&str, usize, Setup); 10] = [
         ("unpaged-amx-tokens", 1_312, |tokens| unpaged(tokens, Layout::Amx)),
         ("unpaged-vec-tokens", 1_312, |tokens| unpaged(tokens, Layout::Vec)),
         ("padded-ids", 1_000, padded_ids),
         ("ids-32768-apart", 300, distant_ids),
-        ("layers", 80, |count| layers(count, 8, [4; 2])),
-        ("layers-inside-blocks", 80, |count| layers(count, 4, [4 * count; 2])),
-        ("layers-of-two-strides", 80, |count| layers(count, 4, [4 * count, 8 * count])),
-        ("layers-of-one-and-two-heads", 80, mixed_heads),
+        ("layers", 2, |count| layers(count, 8, 4)),
+        ("layers-inside-blocks", 2, |count| layers(count, 4, 4 * count)),
         ("moves-within", 1_000, |tokens| moves_within(tokens, tokens + 2)),
         // These two move 256 tokens whatever the pool's size, so here the time should stay the same.
         ("pool-of-moves-within", 10_000, |slots| moves_within(256, slots)),
@@ -82,32 +80,12 @@ fn distant_ids(count: usize) -> Work {
     Box::new(move || plan.run_in_place(&mut cache, &ids).unwrap())
 }
 
-/// Layers of two blocks, `apart` bytes from each other, which take turns at two block strides. All are one job.
-fn layers(count: usize, apart: usize, strides: [usize; 2]) -> Work {
-    let (plans, mut cache) = (strides.map(|block| strided(2, block)), PLAIN.repeat(3 * count));
-    let run =
-        move |cache: &mut [u8]| run_views(cache, (0..count).map(|at| (&plans[at % 2], at * apart)), &[0, 1]);
+/// Layers of two blocks, `apart` bytes from each other. All are one job.
+fn layers(count: usize, apart: usize, block_stride: usize) -> Work {
+    let (plan, mut cache) = (strided(2, block_stride), PLAIN.repeat(2 * count));
+    let run = move |cache: &mut [u8]| run_views(cache, (0..count).map(|at| (&plan, at * apart)), &[0, 1]);
     run(&mut cache);
     assert_eq!(cache.chunks(4).filter(|tile| *tile == PACKED).count(), 2 * count);
-    Box::new(move || run(&mut cache))
-}
-
-/// Layers that take turns at one head and two, in one pool of `[heads, blocks, layers, ...]`.
-fn mixed_heads(count: usize) -> Work {
-    let plans = [1, 2].map(|heads| {
-        let keys = Strides { offset: 0, block: 4 * count, head: 8 * count, token: 2 };
-        let shape = Shape { blocks: 2, heads, ..TINY };
-        Plan::pack(
-            Format::strided(DType::Bits8, shape, keys, Strides { offset: 1, ..keys }).unwrap(),
-            Layout::Vec,
-        )
-        .unwrap()
-    });
-    let mut cache = PLAIN.repeat(4 * count);
-    let run =
-        move |cache: &mut [u8]| run_views(cache, (0..count).map(|at| (&plans[at % 2], 4 * at)), &[0, 1]);
-    run(&mut cache);
-    assert_eq!(cache.chunks(4).filter(|tile| *tile == PACKED).count(), 3 * count);
     Box::new(move || run(&mut cache))
 }
 

@@ -172,6 +172,11 @@ pub enum Error {
     #[non_exhaustive]
     OverlappingBuffers { layer: usize, other: usize },
 
+    /// A job was given more layers than any model has.
+    #[error("a job takes at most {limit} layers: run the rest as another")]
+    #[non_exhaustive]
+    TooManyLayers { limit: usize },
+
     /// Two views interleave with unrelated strides, and comparing them would take too long.
     #[error(
         "cannot tell within {limit} comparisons whether two views with strides of {stride} and {other_stride} overlap: give them strides with a larger common divisor, or separate memory"
@@ -270,12 +275,6 @@ pub enum Error {
 pub(crate) const HEAD_COUNTS: &str = "without a head range, the head counts";
 /// The `reason` for which a backend is not available until it is enabled.
 pub(crate) const NOT_ASKED: &str = "the process has not asked Linux for permission to use AMX";
-
-/// Makes room in a list whose length the caller chooses, since a failed allocation would abort the process.
-pub(crate) fn reserve<T>(list: &mut Vec<T>, more: usize, purpose: &'static str) -> Result<()> {
-    let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
-    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes, purpose })
-}
 
 fn range_of_ids(side: &str, block: usize, blocks: usize) -> String {
     if block.cast_signed() < 0 {

@@ -42,9 +42,11 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            UnknownName { .. } | InvalidModelType { .. } | NotPlainAndPacked { .. } | InvalidRank { .. } => {
-                ErrorKind::Argument
-            }
+            UnknownName { .. }
+            | TooManyLayers { .. }
+            | InvalidModelType { .. }
+            | NotPlainAndPacked { .. }
+            | InvalidRank { .. } => ErrorKind::Argument,
             EmptyDimension { .. }
             | Overflow { .. }
             | OverlappingStrides { .. }

@@ -59,10 +59,6 @@ impl Region {
         }
     }
 
-    pub(crate) fn start(&self) -> usize {
-        self.start
-    }
-
     /// Whether the two share an address.
     #[inline]
     pub(crate) fn overlaps(&self, other: &Self) -> Result<bool> {
@@ -74,33 +70,6 @@ impl Region {
             other_stride: other.outermost().1,
             limit: COMPARISON_LIMIT,
         })
-    }
-
-    /// A region that holds both. It keeps what their outer strides have in common, so that what interleaves with both
-    /// can still lie outside it.
-    pub(crate) fn cover(&self, other: &Self) -> Self {
-        let (low, high) = if self.start <= other.start { (self, other) } else { (other, self) };
-        let [low_steps, high_steps] = [low.steps_beside(high), high.steps_beside(low)];
-        let stride = greatest_common_divisor(low_steps.1, high_steps.1);
-        if let Some(skipped) = (high.start - low.start).checked_div(stride) {
-            let [count, high_count] =
-                [low_steps, high_steps].map(|(count, own, _)| (count - 1) * own / stride + 1);
-            let folded = Self { start: high.start - skipped * stride, ..high_steps.2 };
-            let mut cover = low_steps.2.cover(&folded);
-            if cover.span < stride && cover.depth < cover.axes.len() {
-                let count = count.max(skipped + high_count);
-                cover.axes[cover.depth] = (count, stride);
-                return Self { span: cover.span + (count - 1) * stride, depth: cover.depth + 1, ..cover };
-            }
-        }
-        Self { span: low.end().max(high.end()) - low.start, depth: 0, ..*low }
-    }
-
-    /// The count, the stride and the first step of its outermost axis. If it fits within a step of `other`, it is taken
-    /// as one such step, like a layer of one head beside a layer of several.
-    fn steps_beside(&self, other: &Self) -> (usize, usize, Self) {
-        let (count, stride) = self.outermost();
-        if self.span <= other.outermost().1 { (1, 0, *self) } else { (count, stride, self.step(0)) }
     }
 
     fn spans_meet(&self, other: &Self) -> bool {
@@ -177,28 +146,12 @@ mod tests {
         regions
     }
 
-    fn single(address: usize) -> Region {
-        Region { start: address, span: 1, axes: [(0, 0); 3], depth: 0 }
-    }
-
     #[test]
     fn overlap_agrees_with_listing_every_address() {
         let regions = small_regions();
         for (a, a_bits) in &regions {
             for (b, b_bits) in &regions {
                 assert_eq!(a.overlaps(b), Ok(a_bits & b_bits != 0), "{a:?} {b:?}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_cover_holds_every_address_of_both() {
-        let regions = small_regions();
-        for (a, a_bits) in regions.iter().step_by(7) {
-            for (b, b_bits) in &regions {
-                let cover = a.cover(b);
-                let mut addresses = (0..128).filter(|address| (a_bits | b_bits) >> address & 1 == 1);
-                assert!(addresses.all(|at| cover.overlaps(&single(at)) == Ok(true)), "{a:?} {b:?}");
             }
         }
     }

@@ -2,11 +2,13 @@
 
 use super::buffer::Memory;
 use super::layer::{Footprint, Layer};
-use super::occupied::Occupied;
-use crate::error::reserve;
+use crate::format::Region;
 use crate::plan::Plan;
 use crate::request::Request;
 use crate::{Error, Result};
+
+/// Each layer is compared with all before it. Up to about a thousand, that is as fast as a search tree.
+const MOST_LAYERS: usize = 4096;
 
 /// No memory that one of them writes is in another of their buffers.
 #[derive(Debug)]
@@ -15,13 +17,14 @@ pub(super) struct Layers<'a> {
     request: Request<'a>,
     /// Repeats count too, so that an error names layers as the caller does.
     added: usize,
-    written: Occupied,
-    read: Occupied,
+    /// Each with its layer's position in `all`.
+    written: Vec<(Region, usize)>,
+    read: Vec<(Region, usize)>,
 }
 
 impl<'a> Layers<'a> {
     pub fn new(request: Request<'a>) -> Self {
-        Self { all: Vec::new(), request, added: 0, written: Occupied::default(), read: Occupied::default() }
+        Self { all: Vec::new(), request, added: 0, written: Vec::new(), read: Vec::new() }
     }
 
     /// Gives the layer, unless it repeats an earlier one. `provide` may still refuse a new one.
@@ -32,12 +35,15 @@ impl<'a> Layers<'a> {
         destination: Memory,
         provide: impl FnOnce(&Layer) -> Result<()>,
     ) -> Result<Option<&Layer<'a>>> {
+        if self.added == MOST_LAYERS {
+            return Err(Error::TooManyLayers { limit: MOST_LAYERS });
+        }
         let layer = Layer::new(plan, source, destination, &self.request, self.added, self.all.last())?;
         let Footprint { written, read } = layer.footprint()?;
         for (regions, occupied) in [(&written, &self.written), (&written, &self.read), (&read, &self.written)]
         {
             for region in regions.iter().flatten() {
-                let Some(other) = occupied.find(region)?.map(|at| &self.all[at]) else { continue };
+                let Some(other) = owner(occupied, region)?.map(|at| &self.all[at]) else { continue };
                 if !layer.repeats(other) {
                     return Err(Error::OverlappingBuffers { layer: layer.index, other: other.index });
                 }
@@ -46,13 +52,20 @@ impl<'a> Layers<'a> {
             }
         }
         provide(&layer)?;
-        reserve(&mut self.all, 1, "a job's layers")?;
-        self.written.reserve(written.iter().flatten().count())?;
-        self.read.reserve(read.iter().flatten().count())?;
-        written.into_iter().flatten().for_each(|region| self.written.insert(region, self.all.len()));
-        read.into_iter().flatten().for_each(|region| self.read.insert(region, self.all.len()));
+        self.written.extend(written.into_iter().flatten().map(|region| (region, self.all.len())));
+        self.read.extend(read.into_iter().flatten().map(|region| (region, self.all.len())));
         self.all.push(layer);
         self.added += 1;
         Ok(self.all.last())
     }
+}
+
+/// A layer that shares an address with `region`.
+fn owner(occupied: &[(Region, usize)], region: &Region) -> Result<Option<usize>> {
+    for (other, layer) in occupied {
+        if other.overlaps(region)? {
+            return Ok(Some(*layer));
+        }
+    }
+    Ok(None)
 }

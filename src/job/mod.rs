@@ -6,7 +6,6 @@ mod claims;
 mod dry_run;
 mod layer;
 mod layers;
-mod occupied;
 mod piece;
 #[cfg(feature = "rayon")]
 mod threads;
@@ -106,7 +105,7 @@ impl<'a> Job<'a> {
     ///
     /// # Errors
     ///
-    /// As for that call, or the memory overlaps another layer's. The job is then as it was.
+    /// As for that call, or the memory overlaps another layer's, or the job has 4,096 layers. The job is then as it was.
     pub fn add_in_place(&mut self, plan: &'a Plan, cache: impl Into<BufferMut<'a>>) -> Result<()> {
         self.add_layer(plan, None, cache.into().0)
     }
@@ -115,7 +114,8 @@ impl<'a> Job<'a> {
     ///
     /// # Errors
     ///
-    /// As for that call, or memory that one layer writes overlaps another's. The job is then as it was.
+    /// As for that call, or memory that one layer writes overlaps another's, or the job has 4,096 layers. The job
+    /// is then as it was.
     pub fn add(
         &mut self,
         plan: &'a Plan,

@@ -62,7 +62,7 @@ impl PlanBuilder {
     ///
     /// Layers whose scales differ each take a plan of their own.
     pub fn cast_by_head(self, casts: impl IntoIterator<Item = Cast>) -> Self {
-        Self { casts: Casts::by_head(casts), ..self }
+        Self { casts: Casts::ByHead(casts.into_iter().collect()), ..self }
     }
 
     /// Reorders the first `channels` of each key, or all of them. At most 1,024 may rotate.

@@ -1,6 +1,5 @@
 //! Changes of element type.
 
-use crate::error::reserve;
 use crate::format::DType;
 use crate::{Error, Result};
 
@@ -74,42 +73,27 @@ fn is_moved_as_it_is(from: DType, to: DType) -> bool {
 #[derive(Clone, Debug)]
 pub(super) enum Casts {
     Alike(Option<Cast>),
-    ByHead(Result<Vec<Cast>>),
+    ByHead(Vec<Cast>),
 }
 
 impl Casts {
-    pub fn by_head(casts: impl IntoIterator<Item = Cast>) -> Self {
-        Self::ByHead(casts.into_iter().try_fold(Vec::new(), |mut all, cast| {
-            reserve(&mut all, 1, BY_HEAD)?;
-            all.push(cast);
-            Ok(all)
-        }))
-    }
-
     /// Checks that each leads from one type to the other, and gives its scales. There are none if bits only move.
     pub fn scales(self, from: DType, to: DType, heads: usize) -> Result<Vec<[f32; 2]>> {
-        let mut all = Vec::new();
-        match self {
-            Self::Alike(cast) => all.push(scales(cast, from, to)?),
-            Self::ByHead(casts) => {
-                let casts = casts?;
-                if casts.len() != heads {
-                    return Err(Error::CastCount { casts: casts.len(), heads });
-                }
-                reserve(&mut all, heads, BY_HEAD)?;
-                casts
-                    .into_iter()
-                    .try_for_each(|cast| scales(Some(cast), from, to).map(|scales| all.push(scales)))?;
+        let mut all = match self {
+            Self::Alike(cast) => vec![scales(cast, from, to)?],
+            Self::ByHead(casts) if casts.len() != heads => {
+                return Err(Error::CastCount { casts: casts.len(), heads });
             }
-        }
+            Self::ByHead(casts) => {
+                casts.into_iter().map(|cast| scales(Some(cast), from, to)).collect::<Result<_>>()?
+            }
+        };
         if is_moved_as_it_is(from, to) && all.iter().all(|&scales| scales == [1.0; 2]) {
             all.clear();
         }
         Ok(all)
     }
 }
-
-const BY_HEAD: &str = "the scales of each head";
 
 fn scales(cast: Option<Cast>, from: DType, to: DType) -> Result<[f32; 2]> {
     match cast.or(is_moved_as_it_is(from, to).then_some(Cast::Round)).filter(|cast| cast.suits(from, to)) {

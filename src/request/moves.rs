@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::list::List;
 use super::tokens::{Listing, Tokens};
 use super::{repeats, written};
-use crate::error::reserve;
 use crate::{Error, Result};
 
 /// A request that has been checked against a plan, from [`Plan::resolve`](crate::Plan::resolve). It needs no buffers.
@@ -98,8 +97,7 @@ impl<'a> Moves<'a> {
                 .map(|(block, tokens)| (Some(block * self.from.block_size + tokens.start), tokens.len()));
             let mut destination = block * self.to.block_size + tokens.start;
             for (source, len) in sources.chain([(None, tokens.len() - live)]).filter(|&(_, len)| len > 0) {
-                reserve(&mut moves, 1, LISTING)?;
-                moves.push(Move { source, destination, len });
+                push(&mut moves, Move { source, destination, len })?;
                 destination += len;
             }
         }
@@ -181,26 +179,30 @@ impl<'a> Moves<'a> {
     }
 }
 
-const LISTING: &str = "listing a request's moves";
+fn no_memory<T>(len: usize) -> Error {
+    Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()), purpose: "listing a request's moves" }
+}
+
+/// There may be a move for each of the request's tokens, and a failed allocation would abort the process.
+fn push(moves: &mut Vec<Move>, new: Move) -> Result<()> {
+    moves.try_reserve(1).map_err(|_| no_memory::<Move>(moves.len() + 1))?;
+    moves.push(new);
+    Ok(())
+}
 
 /// What is left of moves by slots, where the last write to a slot wins.
 fn last_writes(moves: &[Move]) -> Result<Vec<Move>> {
     let (mut kept, mut later) = (Vec::<Move>::new(), HashSet::new());
     let slots: usize = moves.iter().map(|run| run.len).sum();
-    let bytes = slots.saturating_mul(size_of::<usize>());
-    later.try_reserve(slots).map_err(|_| Error::OutOfMemory { bytes, purpose: LISTING })?;
+    later.try_reserve(slots).map_err(|_| no_memory::<usize>(slots))?;
     for run in moves.iter().rev() {
         let mut end = run.len;
         while end > 0 {
             let len = (0..end).rev().take_while(|at| later.insert(run.destination + at)).count();
             let start = end - len;
             if len > 0 {
-                reserve(&mut kept, 1, LISTING)?;
-                kept.push(Move {
-                    source: run.source.map(|slot| slot + start),
-                    destination: run.destination + start,
-                    len,
-                });
+                let source = run.source.map(|slot| slot + start);
+                push(&mut kept, Move { source, destination: run.destination + start, len })?;
             }
             // The slot before these is written again later.
             end = start.saturating_sub(1);

@@ -1,9 +1,10 @@
 //! Every error: what causes it, what its message names, and that nothing was written.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ptr;
+use std::{ptr, slice};
 
 use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32, I8};
+use kvpack::offload::DryRun;
 use kvpack::{
     Backend, Buffer, BufferMut, Cast, Error, ErrorKind, Format, Half, Job, Layout, Order, Plan, Rotary,
     Shape, Strides, half, heads_of_rank,
@@ -69,7 +70,12 @@ fn refusal(change: impl FnOnce(&mut Case)) -> Error {
 fn settings() -> Vec<Row> {
     let foreign = if cfg!(target_arch = "aarch64") { Backend::Avx2 } else { Backend::Neon };
     let forced = Plan::builder(format(), format()).backend(foreign).build();
+    let (plan, mut dry_run) = (Plan::pack(format(), Layout::Vec).unwrap(), DryRun::new(&[0]));
+    let mut add =
+        |at: usize| dry_run.add(&plan, None, slice::from_ref(&(at << 16..(at + 1) << 16))).map(drop);
+    (0..4096).try_for_each(&mut add).unwrap();
     vec![
+        (add(4096).unwrap_err(), "TooManyLayers", "at most 4096 layers"),
         ("amx2".parse::<Layout>().unwrap_err(), "UnknownName", "\"amx2\": expected one of plain, vec"),
         (forced.unwrap_err(), "BackendUnavailable", foreign.name()),
         (heads_of_rank(8, 3, 1).unwrap_err(), "InvalidRank", "rank 1 of 3 on 8 heads"),

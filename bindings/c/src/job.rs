@@ -10,7 +10,7 @@ use crate::arguments::{output, required};
 use crate::buffer::{kvpack_buffer, kvpack_const_buffer};
 use crate::plan::kvpack_plan;
 use crate::request::{OwnedRequest, kvpack_request};
-use crate::status::{Failure, KVPACK_ERROR_JOB, KVPACK_ERROR_MEMORY, Result, boundary, catch, kvpack_status};
+use crate::status::{Failure, KVPACK_ERROR_JOB, Result, boundary, catch, kvpack_status};
 
 /// One request applied to many layers, whole or in pieces. End it with kvpack_job_finish or kvpack_job_cancel.
 pub struct kvpack_job(Mutex<State>);
@@ -68,9 +68,6 @@ impl kvpack_job {
             // SAFETY: the caller passes on C's pointer.
             let plan = &unsafe { required(plan, "plan") }?.0;
             if !plans.last().is_some_and(|last| Arc::ptr_eq(last, plan)) {
-                plans
-                    .try_reserve(1)
-                    .map_err(|_| KVPACK_ERROR_MEMORY.because("cannot allocate the list of a job's plans"))?;
                 plans.push(plan.clone());
             }
             // SAFETY: `plans` now keeps it alive for longer than `stage` and its pieces.
