@@ -7,14 +7,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::{Refusal, Result, refuse, with_room};
+use crate::error::{Refusal, Result, refuse};
 use crate::export::Access;
 use crate::place::Place;
 use crate::tensor::{Axis, Tensor};
 use crate::{dtype, ids, names, pages};
 
-/// A thousand times a large model's. Each takes a few small allocations, whose failure would abort the process.
-const MOST_LAYERS: usize = 1 << 17;
+/// As many as a job takes. Each needs a few small allocations before that, whose failure would abort the process.
+const MOST_LAYERS: usize = 4096;
 
 /// Says what one tensor, or a list with one for each layer, holds. It is an argument for `convert`.
 ///
@@ -147,7 +147,7 @@ impl Cache {
 
     /// Takes hold of every layer's memory. `name` is the argument's, for errors.
     pub fn open(&self, py: Python<'_>, name: &str, access: Access) -> Result<Vec<Layer>> {
-        let mut layers = with_room(self.len(), "the layers")?;
+        let mut layers = Vec::with_capacity(self.len());
         for index in 0..self.len() {
             let about = |refusal: Refusal| refusal.about(name).in_layer(index, self.len());
             layers.push(self.open_plain(py, index, access).map_err(about)?);
@@ -354,7 +354,7 @@ fn split_row(shape: Shape, key_dim: Option<usize>) -> Result<Shape> {
 }
 
 /// The items of a list or tuple; anything else is one layer.
-pub fn list(layers: &Bound<'_, PyAny>) -> Result<Vec<Py<PyAny>>> {
+fn list(layers: &Bound<'_, PyAny>) -> Result<Vec<Py<PyAny>>> {
     if let Ok(list) = layers.cast::<PyList>() {
         limited(list.iter())
     } else if let Ok(tuple) = layers.cast::<PyTuple>() {
@@ -368,7 +368,5 @@ fn limited<'py>(layers: impl ExactSizeIterator<Item = Bound<'py, PyAny>>) -> Res
     if layers.len() > MOST_LAYERS {
         refuse!(Value, "there are {} layers, but a call takes at most {MOST_LAYERS}", layers.len());
     }
-    let mut all = with_room(layers.len(), "the layers")?;
-    all.extend(layers.map(Bound::unbind));
-    Ok(all)
+    Ok(layers.map(Bound::unbind).collect())
 }

@@ -6,7 +6,7 @@ use kvpack::Cast;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::error::{Result, refuse, repr, type_name, with_room};
+use crate::error::{Result, refuse, repr, type_name};
 use crate::scale::Scale;
 
 macro_rules! scaled_casts {
@@ -73,7 +73,7 @@ fn both_scales(keys: Option<Scale>, values: Option<Scale>) -> Result<[Scale; 2]>
 }
 
 /// One cast for all of a layer's heads, or one for each.
-pub type Casts = Arc<Vec<Cast>>;
+pub type Casts = Arc<[Cast]>;
 
 /// The key scale and the value scale of a cast, which are 1 if it has none.
 pub fn scales(cast: &Cast) -> [f32; 2] {
@@ -115,9 +115,7 @@ impl<'a> Argument<'a> {
     pub fn of_layer(&self, layer: Layer) -> Result<Casts> {
         let (keys, values) = (layer.row(NAMES[0], &self.scales[0])?, layer.row(NAMES[1], &self.scales[1])?);
         let len = keys.len().max(values.len());
-        let mut casts = with_room(len, "the scales of each head")?;
-        casts.extend((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])));
-        Ok(Arc::new(casts))
+        Ok((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])).collect())
     }
 }
 

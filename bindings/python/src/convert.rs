@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 
 use crate::cache::{Cache, Layer};
-use crate::error::{Result, refuse, repr, with_room};
+use crate::error::{Result, refuse, repr};
 use crate::export::Access;
 use crate::ids::{Ids, Unit};
 use crate::plans::{Options, Recipe};
@@ -96,7 +96,7 @@ pub fn convert<'py>(
         join_if_in_place(source, destination).map_err(|refusal| refusal.in_layer(index, count))?;
     }
 
-    let mut steps = with_room(sources.len(), "the layers")?;
+    let mut steps = Vec::with_capacity(count);
     for (index, (source, destination)) in std::iter::zip(&sources, &destinations).enumerate() {
         let layer = cast::Layer { index, count, heads: source.format.shape().heads };
         let casts = cast.as_ref().map(|cast| cast.of_layer(layer)).transpose()?;

@@ -91,22 +91,6 @@ impl From<Refusal> for PyErr {
     }
 }
 
-/// Makes room in a list whose length the caller chooses, since a failed allocation would abort the process.
-pub fn reserve<T>(list: &mut Vec<T>, more: usize, purpose: &str) -> Result<()> {
-    list.try_reserve(more).map_err(|_| no_memory::<T>(list.len().saturating_add(more), purpose))
-}
-
-/// An empty list with room for so many, likewise.
-pub fn with_room<T>(len: usize, purpose: &str) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(len).map_err(|_| no_memory::<T>(len, purpose))?;
-    Ok(list)
-}
-
-pub fn no_memory<T>(len: usize, purpose: &str) -> Refusal {
-    Refusal::Memory(format!("cannot allocate {} bytes for {purpose}", len.saturating_mul(size_of::<T>())))
-}
-
 /// Whether this is how a library says no. Only then may it be reworded, or another way be tried.
 ///
 /// An interrupt, a lack of memory, a timeout or a class of the caller's own must reach the caller as it is.

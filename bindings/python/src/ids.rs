@@ -50,7 +50,7 @@ impl Ids {
                 let at = |position| integer(&object.get_item(position)?, Refusal::Index);
                 Ok(Self::Range { name, first: at(0)?, last: at(-1)?, len })
             }
-            _ => integers(object, usize::MAX).map(Self::Listed),
+            _ => integers(object).map(Self::Listed),
         };
         read().map_err(|refusal| refusal.about(name))
     }
@@ -76,9 +76,9 @@ impl Ids {
     }
 }
 
-/// The first `most` of them, or all if there are fewer.
-pub fn first(name: &str, object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
-    integers(object, most).map_err(|refusal| refusal.about(name))
+/// Block ids or slots, which the caller does not bound.
+pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
+    integers(object).map_err(|refusal| refusal.about(name))
 }
 
 /// The source's null block and the destination's, from a pair or from one id for both.
@@ -110,12 +110,9 @@ pub fn qualify(
 }
 
 /// Always a copy, so that neither another thread nor the job's own writes can change what was checked.
-fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
+fn integers(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
     if let Ok(list) = object.cast_exact::<PyList>() {
-        return collect(
-            list.len().min(most),
-            list.iter().take(most).map(|item| integer(&item, Refusal::Index)),
-        );
+        return collect(list.len(), list.iter().map(|item| integer(&item, Refusal::Index)));
     }
     // A failed attribute look-up costs as much as all the checks of a tensor.
     let is_builtin = object.is_instance_of::<PyList>()
@@ -126,7 +123,7 @@ fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
         if tensor.device().is_some() {
             tensor = Tensor::new(&object.call_method0("cpu")?, Access::Read)?;
         }
-        return from_tensor(&tensor, most);
+        return from_tensor(&tensor);
     }
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
@@ -134,12 +131,12 @@ fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
     if !is_builtin && (is_text || !is_sequence(object)?) {
         refuse!(Type, "expected a sequence or a tensor of integers, not {}", type_name(object)?);
     }
-    let items = object.try_iter()?.take(most).map(|item| integer(&item?, Refusal::Index));
+    let items = object.try_iter()?.map(|item| integer(&item?, Refusal::Index));
     let len = match object.len() {
         Err(error) if is_overflow(object.py(), &error) => usize::MAX,
         len => len?,
     };
-    collect(len.min(most), items)
+    collect(len, items)
 }
 
 /// A cast to `PySequence` would swallow what the test raises.
@@ -149,7 +146,7 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// The tensor must be from [`Tensor::new`].
-fn from_tensor(tensor: &Tensor, most: usize) -> Result<Vec<i64>> {
+fn from_tensor(tensor: &Tensor) -> Result<Vec<i64>> {
     assert!(tensor.device().is_none());
     let element = tensor.element();
     let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
@@ -170,7 +167,7 @@ fn from_tensor(tensor: &Tensor, most: usize) -> Result<Vec<i64>> {
     let &[axis] = tensor.axes() else {
         refuse!(Value, "expected a tensor with one axis, not {}", tensor.axes().len());
     };
-    let len = axis.len.min(most);
+    let len = axis.len;
     // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
     collect(len, (0..len).map(|position| unsafe { read(tensor.start(), position as isize * axis.stride) }))
 }

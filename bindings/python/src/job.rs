@@ -6,7 +6,7 @@ use pyo3::types::PyList;
 
 use crate::autograd;
 use crate::device::{self, Arguments};
-use crate::error::{Refusal, Result, reserve};
+use crate::error::{Refusal, Result};
 use crate::step::Step;
 use crate::threads::Threads;
 
@@ -22,7 +22,6 @@ pub fn run<'py>(
     let (mut plans, mut layers) = (Vec::with_capacity(1), 0);
     for alike in steps.chunk_by(|a, b| a.formats() == b.formats() && a.recipe == b.recipe) {
         let plan = alike[0].recipe.plan(alike[0].formats());
-        reserve(&mut plans, 1, "the layers' plans")?;
         plans.push((plan.map_err(|refusal| refusal.in_layer(layers, steps.len()))?, alike));
         layers += alike.len();
     }

@@ -12,7 +12,6 @@ mod error;
 mod export;
 mod ids;
 mod job;
-mod kept;
 mod message;
 mod method;
 mod names;

@@ -4,7 +4,7 @@ use kvpack::{DType, Format, Layout, Tokens};
 use pyo3::prelude::*;
 
 use crate::cache::{Cache, Layer};
-use crate::error::{Result, refuse, with_room};
+use crate::error::{Result, refuse};
 use crate::export::Access;
 use crate::ids::{Ids, Unit};
 use crate::plans::Recipe;
@@ -74,7 +74,7 @@ fn in_place(
     let blocks = blocks.within(layers.iter().map(|layer| layer.format.shape()), Unit::Blocks)?;
     let request = ids::qualify(Tokens::blocks(&blocks).into(), tokens, null_blocks);
 
-    let mut steps = with_room(layers.len(), "the layers")?;
+    let mut steps = Vec::with_capacity(layers.len());
     for (index, layer) in layers.iter().enumerate() {
         let packed = packed(layer, layout).map_err(|refusal| refusal.in_layer(index, layers.len()))?;
         steps.push(Step { source: layer, destination: layer, format: packed, recipe: recipe.clone() });

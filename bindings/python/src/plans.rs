@@ -1,6 +1,5 @@
 //! Building plans, and keeping them for the calls that follow.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -8,18 +7,17 @@ use std::sync::{Arc, Mutex};
 use kvpack::{Backend, Cast, Format, Plan, Rotary};
 use pyo3::prelude::*;
 
-use crate::cast::{self, Casts};
+use crate::cast::Casts;
 use crate::error::{Refusal, Result};
-use crate::kept::Kept;
 use crate::message;
 
-/// In units of about 3 KiB, of which a plan takes one, and one more for each of its casts.
+/// In units of about 3 KiB, of which a plan takes one for each of its casts.
 const BUDGET: usize = 16_384;
-
-type Entry = (Recipe, [Format; 2], Arc<Plan>);
+/// What any plan counts as, so that there are never too many to search.
+const LEAST_WEIGHT: usize = 16;
 
 /// Only ever tried, never waited for: whoever finds it held, as a forked child might, builds a plan instead.
-static KEPT: Mutex<Kept<Entry>> = Mutex::new(Kept::new(BUDGET));
+static CACHE: Mutex<PlanCache> = Mutex::new(PlanCache::EMPTY);
 static BUILT: AtomicUsize = AtomicUsize::new(0);
 
 /// How many plans the process has had to build.
@@ -27,6 +25,38 @@ static BUILT: AtomicUsize = AtomicUsize::new(0);
 #[pyo3(name = "_plans_built")]
 pub fn plans_built() -> usize {
     BUILT.load(Relaxed)
+}
+
+struct PlanCache {
+    entries: Vec<(Recipe, [Format; 2], Arc<Plan>)>,
+    last_used: usize,
+    weight: usize,
+}
+
+impl PlanCache {
+    const EMPTY: Self = Self { entries: Vec::new(), last_used: 0, weight: 0 };
+
+    /// A model's layers come round in order, so the search starts where the last one ended.
+    fn find(&mut self, key: &Recipe, formats: [&Format; 2]) -> Option<Arc<Plan>> {
+        self.last_used = (self.last_used..self.entries.len()).chain(0..self.last_used).find(|&at| {
+            let (known, known_formats, _) = &self.entries[at];
+            known == key && known_formats.each_ref() == formats
+        })?;
+        Some(self.entries[self.last_used].2.clone())
+    }
+
+    /// When it is full it starts afresh, which costs each plan that is still in use one more build.
+    fn add(&mut self, key: &Recipe, formats: [&Format; 2], plan: &Arc<Plan>) {
+        let weight = key.casts().len().max(LEAST_WEIGHT);
+        if weight > BUDGET {
+            return;
+        }
+        if self.weight + weight > BUDGET {
+            *self = Self::EMPTY;
+        }
+        (self.last_used, self.weight) = (self.entries.len(), self.weight + weight);
+        self.entries.push((key.clone(), formats.map(|&format| format), plan.clone()));
+    }
 }
 
 /// All that a plan depends on, besides its formats.
@@ -50,17 +80,13 @@ pub struct Options {
 impl Recipe {
     /// For `Pack` and `Unpack` alike, the plain format comes first.
     pub fn plan(&self, formats: [&Format; 2]) -> Result<Arc<Plan>> {
-        let is_wanted = |(recipe, known, _): &Entry| recipe == self && known.each_ref() == formats;
-        if let Ok(mut kept) = KEPT.try_lock()
-            && let Some((.., plan)) = kept.find(is_wanted, || self.hash(formats))
-        {
-            return Ok(plan.clone());
+        if let Some(plan) = CACHE.try_lock().ok().and_then(|mut cache| cache.find(self, formats)) {
+            return Ok(plan);
         }
         let plan = Arc::new(self.build(formats)?);
         BUILT.fetch_add(1, Relaxed);
-        if let Ok(mut kept) = KEPT.try_lock() {
-            let entry = (self.clone(), formats.map(|&format| format), plan.clone());
-            kept.add(entry, self.hash(formats), 1 + self.casts().len());
+        if let Ok(mut cache) = CACHE.try_lock() {
+            cache.add(self, formats, &plan);
         }
         Ok(plan)
     }
@@ -73,18 +99,6 @@ impl Recipe {
         }
     }
 
-    fn hash(&self, formats: [&Format; 2]) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (std::mem::discriminant(self), formats).hash(&mut hasher);
-        if let Self::Convert(Options { heads, destination_head, casts: _, rotary, backend }) = self {
-            (heads, destination_head, rotary, backend.map(Backend::name)).hash(&mut hasher);
-        }
-        for cast in self.casts() {
-            (std::mem::discriminant(cast), cast::scales(cast).map(f32::to_bits)).hash(&mut hasher);
-        }
-        hasher.finish()
-    }
-
     #[cold]
     fn build(&self, [&from, &to]: [&Format; 2]) -> Result<Plan> {
         match *self {
@@ -92,7 +106,7 @@ impl Recipe {
             Self::Unpack => Ok(Plan::unpack(from, to.layout())?),
             Self::Convert(ref options) => Ok(options.build(from, to)?),
             Self::ReshapeAndCache(cast) => {
-                Options { casts: cast.map(|cast| Arc::new(vec![cast])), ..Options::default() }
+                Options { casts: cast.map(|cast| [cast].into()), ..Options::default() }
                     .build(from, to)
                     .map_err(|error| Refusal::worded(&error, message::of_reshape_and_cache))
             }

@@ -3,13 +3,15 @@
 use std::fmt;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple};
 use pyo3::{Borrowed, IntoPyObjectExt, intern};
 
-use crate::error::{Result, is_refusal, refuse, reserve};
+use crate::error::{Result, refuse};
 
 /// NumPy's limit. It also ends a list that holds itself.
 const MOST_AXES: usize = 64;
+/// Sixty times what a large model has in all its layers and heads.
+const MOST_NUMBERS: usize = 1 << 20;
 
 /// A copy, so that a cast stays as it was made.
 #[derive(Clone)]
@@ -45,8 +47,7 @@ impl FromPyObject<'_, '_> for Scale {
         let mut numbers = Vec::new();
         let shape = flatten(&object, MOST_AXES, &mut numbers)?;
         match (&shape[..], &numbers[..]) {
-            // Engines keep a layer's one scale in a tensor of any rank.
-            (_, &[number]) => Ok(Self::Number(number)),
+            ([] | [_] | [_, _], &[number]) => Ok(Self::Number(number)),
             ([_], [_, ..]) => Ok(Self::ByHead(numbers)),
             (&[_, columns], [_, ..]) => Ok(Self::ByLayer { numbers, columns }),
             _ => refuse!(
@@ -59,10 +60,14 @@ impl FromPyObject<'_, '_> for Scale {
 
 /// Appends the numbers, and gives their shape.
 fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> Result<Vec<usize>> {
-    let listed = listed(object)?;
+    // This reads an array of any library, type and device.
+    let listed =
+        object.getattr_opt(intern!(object.py(), "tolist"))?.map(|method| method.call0()).transpose()?;
     let object = listed.as_ref().unwrap_or(object);
     if axes == 0 || !(object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()) {
-        reserve(numbers, 1, "a scale")?;
+        if numbers.len() == MOST_NUMBERS {
+            refuse!(Value, "a scale has at most {MOST_NUMBERS} numbers");
+        }
         numbers.push(object.extract()?);
         return Ok(Vec::new());
     }
@@ -76,22 +81,6 @@ fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> Re
         len += 1;
     }
     Ok([vec![len], first.unwrap_or_default()].concat())
-}
-
-/// The number or the items of an array, of any library, type and device.
-fn listed<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let py = object.py();
-    let is_refused = |result: &PyResult<_>| result.as_ref().is_err_and(|error| is_refusal(py, error));
-    let Some(to_list) = object.getattr_opt(intern!(py, "tolist"))? else { return Ok(None) };
-    let listed = to_list.call0();
-    // torch refuses that for a subclass such as DTensor, and for a sparse tensor.
-    for class in [py.get_type::<PyFloat>(), py.get_type::<PyList>()].iter().filter(|_| is_refused(&listed)) {
-        let converted = class.call1((object,));
-        if !is_refused(&converted) {
-            return converted.map(Some);
-        }
-    }
-    listed.map(Some)
 }
 
 impl fmt::Display for Scale {

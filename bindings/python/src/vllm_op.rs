@@ -3,9 +3,9 @@
 use kvpack::{Cast, DType, Layout, Order, Request};
 use pyo3::prelude::*;
 
-use crate::cache::{self, Layer};
-use crate::error::{Refusal, Result, refuse, type_name};
-use crate::export::{Access, is_tensor};
+use crate::cache::Layer;
+use crate::error::{Result, refuse};
+use crate::export::Access;
 use crate::plans::Recipe;
 use crate::step::Step;
 use crate::tensor::Tensor;
@@ -27,10 +27,7 @@ const KV_CACHE_DTYPES: [(&str, Option<DType>); 6] = [
 /// Token `i` of `key` and `value`, `[tokens, heads, dim]`, goes to slot `slot_mapping[i]` of the packed
 /// `[blocks, heads, block_size, dim]` caches. Negative slots are skipped. The scales apply only to fp8.
 #[pyfunction]
-#[pyo3(
-    signature = (key, value, key_cache, value_cache, slot_mapping, isa, k_scale=None, v_scale=None, kv_cache_dtype="auto"),
-    text_signature = "(key, value, key_cache, value_cache, slot_mapping, isa, k_scale=1.0, v_scale=1.0, kv_cache_dtype='auto')"
-)]
+#[pyo3(signature = (key, value, key_cache, value_cache, slot_mapping, isa, k_scale=1.0, v_scale=1.0, kv_cache_dtype="auto"))]
 #[allow(clippy::too_many_arguments, reason = "they are vLLM's")]
 pub fn reshape_and_cache(
     key: &Bound<'_, PyAny>,
@@ -39,8 +36,8 @@ pub fn reshape_and_cache(
     value_cache: &Bound<'_, PyAny>,
     slot_mapping: &Bound<'_, PyAny>,
     isa: &str,
-    k_scale: Option<&Bound<'_, PyAny>>,
-    v_scale: Option<&Bound<'_, PyAny>>,
+    k_scale: f32,
+    v_scale: f32,
     kv_cache_dtype: &str,
 ) -> Result<()> {
     let py = key.py();
@@ -48,22 +45,14 @@ pub fn reshape_and_cache(
         let known = KV_CACHE_DTYPES.map(|known| known.0).join(", ");
         refuse!(Value, "unknown kv_cache_dtype {kv_cache_dtype:?}: expected one of {known}");
     };
-    let key = match open("key", key, Some(3), Access::Read) {
-        // A batch without tokens may come as a tensor that has no memory to share.
-        Err(refusal) if !matches!(refusal, Refusal::Python(_)) && has_no_tokens(key)? => return Ok(()),
-        key => key?,
-    };
-    // Then the other arguments may be mere placeholders.
+    let slots = ids::list("slot_mapping", slot_mapping)?;
+    let key = open("key", key, Some(3), Access::Read)?;
     let tokens @ 1.. = key.axes()[0].len else { return Ok(()) };
     // Like vLLM's op, ignore the padding of a longer mapping.
-    let slots = ids::first("slot_mapping", slot_mapping, tokens)?;
     if slots.len() < tokens {
         refuse!(Value, "slot_mapping has {} slots for {tokens} tokens", slots.len());
     }
-    let scale = |given: Option<&Bound<'_, PyAny>>| given.map_or(Ok(1.0), |scale| scale.extract::<f32>());
-    let quantize =
-        |_| PyResult::Ok(Cast::Quantize { key_scale: scale(k_scale)?, value_scale: scale(v_scale)? });
-    let cast = stated.map(quantize).transpose()?;
+    let cast = stated.map(|_| Cast::Quantize { key_scale: k_scale, value_scale: v_scale });
 
     let source = Layer::split(key, open("value", value, None, Access::Read)?, Order::TokenMajor, None)
         .map_err(|refusal| refusal.about("key and value"))?;
@@ -83,25 +72,13 @@ pub fn reshape_and_cache(
 
     let step =
         Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
-    job::run(py, &[step], Request::slots(&slots), Threads::OpenMp, None)
+    job::run(py, &[step], Request::slots(&slots[..tokens]), Threads::OpenMp, None)
 }
 
 fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {
-    if !is_tensor(object)? {
-        // As in `convert`, a list of one layer is that layer.
-        return match &cache::list(object)?[..] {
-            [only] if is_tensor(only.bind(object.py()))? => open(name, only.bind(object.py()), axes, access),
-            _ => refuse!(Type, "{name} must be a tensor, not {}", type_name(object)?),
-        };
-    }
     let tensor = Tensor::new(object, access).map_err(|refusal| refusal.about(name))?;
     if let Some(axes) = axes.filter(|&axes| axes != tensor.axes().len()) {
         refuse!(Value, "{name} has {} axes: expected {axes}", tensor.axes().len());
     }
     Ok(tensor)
-}
-
-fn has_no_tokens(key: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let shape = key.getattr_opt("shape")?.map(|shape| shape.extract::<Vec<usize>>()).transpose()?;
-    Ok(matches!(shape.as_deref(), Some([0, _, _])))
 }

@@ -58,10 +58,12 @@ heads = 1 << 20
 source, result = np.ones((1, heads, 1, 2), np.uint8), np.zeros((1, heads, 1, 2), np.float32)
 caches = Cache.fused(source, order="head-major", dtype="fp8-e4m3"), Cache.fused(result, order="head-major")
 cast = kvpack.Dequantize(np.arange(1.0, heads + 1))
-for spare in (1 << 20, 64 << 20, 1 << 30):
+for spare in (64 << 20, 1 << 30):
     with capped(spare), pytest.raises(MemoryError, match="cannot allocate"):
         kvpack.convert(*caches, [0], cast=cast)
 assert not result.any()
+with pytest.raises(ValueError, match="at most 1048576"):
+    kvpack.Dequantize([[1] * 2048] * 2048)
 """
     run(CAPPED + script)
 
@@ -69,7 +71,7 @@ assert not result.any()
 def test_ten_million_layers_are_past_a_stated_limit():
     script = """
 layers = [random_bits((1, 1, 32, 64))] * 10_000_000
-with capped(64 << 20), pytest.raises(ValueError, match="131072"):
+with capped(64 << 20), pytest.raises(ValueError, match="4096"):
     kvpack.pack(layers, [0], layout="vec")
 """
     run(CAPPED + script)

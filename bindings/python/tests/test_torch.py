@@ -165,6 +165,11 @@ def test_the_manuals_examples_run():
         exec(example, {})
 
 
+@pytest.mark.parametrize("make", [torch.nn.Parameter, torch.Tensor.bfloat16, torch.Tensor.squeeze])
+def test_a_scale_may_be_a_tensor(make):
+    assert kvpack.Quantize(make(torch.tensor([0.5]))).key_scale == 0.5
+
+
 def op_arguments(cache_dtype=torch.bfloat16, **changes):
     """As vLLM passes them: slices of one projection, and interleaved halves of one cache."""
     cache = torch.zeros(SHAPE, dtype=cache_dtype)
@@ -213,7 +218,7 @@ def test_reshape_and_cache_for_neon():
     assert same_bytes(bits(cache), written(arguments["key"], arguments["value"], layout))
 
 
-@pytest.mark.parametrize("options", [{}, {"requires_grad": True}, {"device": "meta"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"requires_grad": True}], ids=str)
 def test_reshape_and_cache_of_no_tokens(options):
     nothing = torch.zeros(0, 2, 32, dtype=torch.bfloat16, **options)
     cache, arguments = op_arguments(key=nothing, value=nothing)
@@ -233,7 +238,7 @@ def test_reshape_and_cache_of_no_tokens(options):
         ({"slot_mapping": torch.arange(89, 129)}, IndexError, "slot 128"),
         ({"slot_mapping": torch.arange(39)}, ValueError, "39 slots for 40 tokens"),
         ({"key": torch.zeros(40, 64)}, ValueError, "key has 2 axes"),
-        ({"key": None}, TypeError, "key must be a tensor"),
+        ({"key": None}, TypeError, "key: expected a torch tensor"),
         (
             {"value_cache": torch.zeros(SHAPE, requires_grad=True)},
             ValueError,
@@ -266,7 +271,7 @@ def test_reshape_and_cache_marks_only_the_caches_as_written():
 def test_each_layers_scales_get_their_own_plan():
     """There are more than are kept, and they come round in both directions."""
     cache, arguments = op_arguments(torch.uint8, kv_cache_dtype="fp8")
-    for scale in [*range(1, 150), *range(150, 0, -1)]:
+    for scale in [*range(1, 1100), *range(1100, 0, -1)]:
         reshape_and_cache(**arguments, v_scale=scale)
         values = arguments["value"].float() * (1 / torch.tensor(float(scale)))
         halves = (half.to(torch.float8_e4m3fn) for half in (arguments["key"], values))

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::side::Side;
 use crate::cast::{self, Casts};
-use crate::error::{Result, reserve};
+use crate::error::Result;
 use crate::plans::{Options, Recipe};
 use crate::step::Step;
 
@@ -55,10 +55,8 @@ impl Layers {
         self.moves.iter().map(|run| run.len).sum()
     }
 
-    pub fn push(&mut self, py: Python<'_>, index: usize, step: &Step) -> Result<()> {
+    pub fn push(&mut self, py: Python<'_>, index: usize, step: &Step) {
         let sides = [step.source, step.destination];
-        reserve(&mut self.all, 1, "the layers")?;
-        reserve(&mut self.host_spans, 2, "the layers")?;
         let on_the_host =
             sides.iter().filter(|side| side.device().is_none()).flat_map(|side| side.addresses());
         self.host_spans.extend(on_the_host.map(|span| (span.start, span.end)));
@@ -71,7 +69,6 @@ impl Layers {
             }),
             casts: options(step).casts.unwrap_or_else(|| vec![Cast::Round].into()),
         });
-        Ok(())
     }
 }
 

@@ -43,7 +43,8 @@ pub fn check<'a>(
             if position == batches.len() {
                 batches.push(Batch(Layers::new(step, moves)?));
             }
-            batches[position].0.push(py, index, step)
+            batches[position].0.push(py, index, step);
+            Ok(())
         };
         add().map_err(|refusal: Refusal| refusal.in_layer(index, count))?;
     }

@@ -8,7 +8,7 @@ use pyo3::types::PyByteArray;
 
 use super::layers::Layers;
 use super::side::Side;
-use crate::error::{Result, no_memory, reserve};
+use crate::error::{Refusal, Result};
 use crate::names::is_bits;
 use crate::place::Place;
 
@@ -21,7 +21,6 @@ const MOST_PACKED_TOKENS: usize = 256;
 const MOST_PLAIN_TOKENS: usize = 64;
 /// The widest access of a GPU's thread, in bytes.
 const VECTOR: usize = 16;
-const PURPOSE: &str = "the GPU kernel's table";
 
 #[derive(IntoPyObject)]
 pub struct Table<'py> {
@@ -65,7 +64,7 @@ impl<'py> Table<'py> {
             _ => (false, sides.each_ref().map(|side| side.places.clone())),
         };
         let mut words = vec![0; 4];
-        let is_aligned = push_records(&mut words, layers, order, &places)?;
+        let is_aligned = push_records(&mut words, layers, order, &places);
         let rows_at = words.len();
         push_rows(&mut words, &layers.moves, walks_source, tokens, sizes)?;
         let rows = (words.len() - rows_at) / (2 + tokens);
@@ -109,14 +108,8 @@ fn is_covered(side: &Side) -> bool {
 }
 
 /// `order` has the walked side first. Gives whether that side's rows are all aligned for vectors.
-fn push_records(
-    words: &mut Vec<i64>,
-    layers: &Layers,
-    order: [usize; 2],
-    places: &[Vec<Place>; 2],
-) -> Result<bool> {
+fn push_records(words: &mut Vec<i64>, layers: &Layers, order: [usize; 2], places: &[Vec<Place>; 2]) -> bool {
     let (sides, mut is_aligned) = (&layers.sides, true);
-    reserve(words, layers.all.len() * places[0].len() * (8 + layers.heads), PURPOSE)?;
     for (layer, half) in
         layers.all.iter().flat_map(|layer| (0..places[0].len()).map(move |half| (layer, half)))
     {
@@ -134,7 +127,7 @@ fn push_records(
         let heads = sides[0].first_head..sides[0].first_head + layers.heads;
         words.extend(heads.map(|head| i64::from(layer.factor(half, head).to_bits())));
     }
-    Ok(is_aligned)
+    is_aligned
 }
 
 /// Groups the moves by `tokens` of the walked side. The sizes are those of its blocks and of the other side's.
@@ -152,8 +145,9 @@ fn push_rows(
         let entry = other.map(|slot| ((slot / other_size) as i64) << 32 | (slot % other_size) as i64);
         let mut token = start;
         while token < start + len {
-            reserve(words, 2 + tokens, PURPOSE)?;
-            latest.try_reserve(1).map_err(|_| no_memory::<[usize; 3]>(latest.len(), PURPOSE))?;
+            // There may be a row for each token, and a failed allocation would abort the process.
+            let reserved = words.try_reserve(2 + tokens).and_then(|()| latest.try_reserve(1));
+            reserved.map_err(|_| Refusal::Memory("cannot allocate the GPU kernel's table".to_owned()))?;
             let first = token - token % tokens;
             let cells = 2 + token - first..2 + tokens.min(start + len - first);
             // A source's token may go to several slots, and then takes a row for each.
