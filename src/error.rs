@@ -32,7 +32,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]
 pub enum Error {
-    /// A name is not that of any backend, layout, element type, rotary order or `isa` of vLLM's.
+    /// A name is not that of any backend, layout, element type or rotary order.
     #[error("unknown {kind} {name:?}: expected one of {expected}")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String, expected: String },
@@ -102,6 +102,13 @@ pub enum Error {
     #[error("{dimension} must match, but the source has {from} and the destination {to}")]
     #[non_exhaustive]
     ShapeMismatch { dimension: &'static str, from: usize, to: usize },
+
+    /// The two formats of a plan have different numbers of heads, and it was given no range of them.
+    #[error(
+        "without a head range, the head counts must match, but the source has {from} and the destination {to}"
+    )]
+    #[non_exhaustive]
+    HeadCountMismatch { from: usize, to: usize },
 
     /// A head range is empty or reaches past the cache.
     #[error("heads {start}..{end} are not a non-empty range within the {side}'s {heads} heads")]
@@ -270,11 +277,6 @@ pub enum Error {
     #[non_exhaustive]
     OutOfMemory { bytes: usize, purpose: &'static str },
 }
-
-/// The `dimension` of a mismatch that a head range would settle.
-pub(crate) const HEAD_COUNTS: &str = "without a head range, the head counts";
-/// The `reason` for which a backend is not available until it is enabled.
-pub(crate) const NOT_ASKED: &str = "the process has not asked Linux for permission to use AMX";
 
 fn range_of_ids(side: &str, block: usize, blocks: usize) -> String {
     if block.cast_signed() < 0 {

@@ -1,6 +1,6 @@
 //! The few kinds into which errors fall.
 
-use super::{Error, HEAD_COUNTS, NOT_ASKED};
+use super::Error;
 
 /// What an [`Error`] is about, for a caller that maps errors to its own, or advises a remedy.
 ///
@@ -17,8 +17,6 @@ pub enum ErrorKind {
     Format,
     /// The two formats and the options do not suit each other, or cannot run in place.
     Plan,
-    /// The formats have different numbers of heads, and no range of heads was given.
-    HeadCount,
     /// A range of heads is not within its cache.
     HeadRange,
     /// The cast, or the lack of one, does not lead from one element type to the other.
@@ -31,8 +29,6 @@ pub enum ErrorKind {
     OutOfRange,
     /// This CPU, operating system or build cannot run the backend.
     Backend,
-    /// The backend may run once [`Backend::enable`](crate::Backend::enable) has asked for permission.
-    Permission,
     /// Working memory could not be allocated.
     Memory,
 }
@@ -55,8 +51,8 @@ impl Error {
             | LayoutElement { .. }
             | LayoutShape { .. }
             | TileNotDense { .. } => ErrorKind::Format,
-            ShapeMismatch { dimension: HEAD_COUNTS, .. } => ErrorKind::HeadCount,
             ShapeMismatch { .. }
+            | HeadCountMismatch { .. }
             | InvalidScale { .. }
             | CastCount { .. }
             | InvalidRotary { .. }
@@ -81,7 +77,6 @@ impl Error {
             | TokensWithSlots { .. }
             | NullBlockWithSlots { .. } => ErrorKind::Request,
             BlockOutOfRange { .. } | SlotOutOfRange { .. } | IndexOutOfRange { .. } => ErrorKind::OutOfRange,
-            BackendUnavailable { reason: NOT_ASKED, .. } => ErrorKind::Permission,
             BackendUnavailable { .. } => ErrorKind::Backend,
             OutOfMemory { .. } => ErrorKind::Memory,
         }

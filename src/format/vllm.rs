@@ -10,18 +10,6 @@ enum MatrixUnit {
     ArmBf16,
 }
 
-/// What vLLM's op writes for each value of its `isa` argument.
-const ISAS: [(&str, Layout); 8] = [
-    ("amx", Layout::Amx),
-    ("amx_fp8", Layout::AmxFp8),
-    ("neon", Layout::Vec), // unless the CPU has a matrix unit for the type
-    ("rvv", Layout::Vec),
-    ("vec", Layout::Vec),
-    ("vec16", Layout::Vec),
-    ("vsx", Layout::Vec),
-    ("vxe", Layout::Vec),
-];
-
 impl Layout {
     /// The layout that vLLM reads on this CPU, for a model of type `model` with a cache of type `cache`.
     ///
@@ -36,30 +24,6 @@ impl Layout {
             return Err(Error::InvalidModelType { model });
         }
         Ok(choose(matrix_unit(), model, cache, shape))
-    }
-
-    /// Whether vLLM reads such a cache in the same layout on every CPU, so that
-    /// [`read_by_vllm`](Self::read_by_vllm) also answers for another host.
-    pub fn vllm_reads_alike_everywhere(model: DType, cache: DType, shape: Shape) -> bool {
-        let on = |unit| choose(unit, model, cache, shape);
-        [MatrixUnit::Amx, MatrixUnit::ArmBf16].into_iter().all(|unit| on(Some(unit)) == on(None))
-    }
-
-    /// The layout that vLLM's `cpu_attn_reshape_and_cache` writes on this CPU when it is given `isa`.
-    ///
-    /// # Errors
-    ///
-    /// vLLM has no such `isa`.
-    pub fn of_vllm_isa(isa: &str, cache: DType, shape: Shape) -> Result<Self> {
-        let shape = Shape { value_dim: shape.key_dim, ..shape }; // vLLM has one head size
-        if isa == "neon" && choose(matrix_unit(), cache, cache, shape) == Self::Bfmmla {
-            return Ok(Self::Bfmmla);
-        }
-        ISAS.iter().find(|known| known.0 == isa).map(|known| known.1).ok_or_else(|| Error::UnknownName {
-            kind: "isa",
-            name: isa.to_owned(),
-            expected: ISAS.map(|known| known.0).join(", "),
-        })
     }
 }
 
@@ -116,14 +80,5 @@ mod tests {
             assert_eq!(choose(unit, model, cache, shape), expected, "{unit:?} {model} {cache} {shape:?}");
         }
         assert_eq!(choose(Some(Amx), Bf16, Bf16, Shape::latent(1, 64, 576)), Layout::Plain);
-    }
-
-    #[test]
-    fn only_whole_tiles_of_a_bf16_model_differ_between_cpus() {
-        let alike = |model, cache, block_size, dim| {
-            Layout::vllm_reads_alike_everywhere(model, cache, Shape::unpaged(block_size, 1, dim))
-        };
-        assert!(!alike(Bf16, Bf16, 64, 128) && !alike(Bf16, F8E4M3, 64, 128));
-        assert!(alike(F16, F16, 64, 128) && alike(Bf16, Bf16, 16, 128) && alike(Bf16, Bf16, 64, 80));
     }
 }

@@ -34,8 +34,7 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// As for [`run`](Self::run), or the plan [cannot run in place](Self::can_run_in_place), or the formats do
-    /// not allow such a move.
+    /// As for [`run`](Self::run), or the formats do not take the same memory, or do not allow such a move.
     pub fn run_in_place<'a>(
         &self,
         cache: impl Into<BufferMut<'a>>,

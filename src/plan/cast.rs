@@ -46,12 +46,7 @@ pub enum Cast {
 
 impl Cast {
     /// Whether it leads from one element type to the other, whatever its scales.
-    ///
-    /// ```
-    /// # use kvpack::*;
-    /// assert!(Cast::Round.suits(DType::I8, DType::F16) && !Cast::Round.suits(DType::F16, DType::I8));
-    /// ```
-    pub fn suits(self, from: DType, to: DType) -> bool {
+    fn suits(self, from: DType, to: DType) -> bool {
         let are_narrow = [from, to].map(|dtype| dtype.size() == 1);
         match self {
             Self::Round if is_moved_as_it_is(from, to) => true,

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use crate::error::HEAD_COUNTS;
 use crate::{Error, Result};
 
 /// The KV heads that `rank` holds when a model's `heads` are shared out over `ranks` tensor-parallel ranks.
@@ -52,7 +51,7 @@ impl Heads {
     ) -> Result<Self> {
         let Some((range, to)) = chosen else {
             if source != destination {
-                return Err(Error::ShapeMismatch { dimension: HEAD_COUNTS, from: source, to: destination });
+                return Err(Error::HeadCountMismatch { from: source, to: destination });
             }
             return Ok(Self { from: 0, to: 0, count: source });
         };

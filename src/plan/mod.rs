@@ -83,31 +83,7 @@ impl Plan {
         self.backend
     }
 
-    /// Whether [`run_in_place`](Self::run_in_place) accepts this plan. If not, its error names the rule.
-    ///
-    /// ```
-    /// # use kvpack::*;
-    /// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
-    /// let fused = Format::fused(DType::F16, shape, Order::TokenMajor)?;
-    /// assert!(Plan::pack(fused, Layout::Vec)?.can_run_in_place());
-    /// let split = Format::split(DType::F16, shape, Order::HeadMajor)?;
-    /// assert!(!Plan::builder(fused, split).build()?.can_run_in_place());
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn can_run_in_place(&self) -> bool {
-        self.in_place.is_ok()
-    }
-
-    /// Checks a request between two caches, and gives which tokens go where. Running a plan does this by itself.
-    ///
-    /// # Errors
-    ///
-    /// The request does not suit the formats.
-    pub fn resolve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Moves<'a>> {
-        self.moves(&request.into(), None)
-    }
-
-    /// The same, or with this plan's unit in place.
+    /// Checks a request between two caches or, given this plan's unit in place, within one.
     pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
         let (from, to) = (self.source(), self.destination());
         let keeps_its_type = from.dtype() == to.dtype() || !self.route.change.casts();

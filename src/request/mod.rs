@@ -17,7 +17,7 @@ use crate::{Error, Result};
 use list::List;
 use tokens::Listing;
 
-/// Which tokens to move. A slice of block ids converts to [`Request::blocks`].
+/// Which tokens to move. A slice of block ids converts to [`Request::blocks`], and every list takes any [`Id`].
 ///
 /// ```
 /// # use kvpack::*;
@@ -51,25 +51,25 @@ impl<'a> Request<'a> {
     ///
     /// A block listed twice is moved once, as at its first position. In place between block sizes, the ids
     /// are those of the larger blocks; out of place, that takes [`mapped`](Self::mapped).
-    pub fn blocks(ids: &'a [usize]) -> Self {
+    pub fn blocks(ids: &'a [impl Id]) -> Self {
         Tokens::blocks(ids).into()
     }
 
     /// The tokens of the `source` blocks, in order, into the `destination` blocks.
     ///
     /// The block sizes may differ. What the source does not fill of the last block becomes zero.
-    pub fn mapped(source: &'a [usize], destination: &'a [usize]) -> Self {
+    pub fn mapped(source: &'a [impl Id], destination: &'a [impl Id]) -> Self {
         Self::between(Tokens::blocks(source), Tokens::blocks(destination))
     }
 
     /// The source's token `i` into the destination's slot `slots[i]`, which is `block * block_size + token`.
     ///
     /// Negative slots are skipped, and the last write to a slot wins. All other slots keep their contents.
-    pub fn slots(slots: &'a [i64]) -> Self {
+    pub fn slots(slots: &'a [impl Id]) -> Self {
         Self::between(Tokens::IN_ORDER, Tokens::slots(slots))
     }
 
-    /// The general request, with either side by blocks or by slots, and ids of any [`Id`] type.
+    /// The general request, with either side by blocks or by slots.
     ///
     /// Destination blocks are filled as by [`mapped`](Self::mapped), and destination slots as by
     /// [`slots`](Self::slots). A token with a negative slot on either side is skipped, and its destination keeps its
@@ -256,8 +256,13 @@ impl<'a> From<Tokens<'a>> for Request<'a> {
     }
 }
 
-impl<'a, Ids: AsRef<[usize]> + ?Sized> From<&'a Ids> for Request<'a> {
-    fn from(ids: &'a Ids) -> Self {
-        Self::blocks(ids.as_ref())
-    }
+macro_rules! from_block_ids {
+    ($([$($generics:tt)*] $list:ty),*) => {$(
+        impl<'a, T: Id, $($generics)*> From<&'a $list> for Request<'a> {
+            fn from(ids: &'a $list) -> Self {
+                Self::blocks(&ids[..])
+            }
+        }
+    )*};
 }
+from_block_ids!([] [T], [] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);

@@ -9,13 +9,14 @@ use super::tokens::{Listing, Tokens};
 use super::{repeats, written};
 use crate::{Error, Result};
 
-/// A request that has been checked against a plan, from [`Plan::resolve`](crate::Plan::resolve). It needs no buffers.
+/// A request that has been checked against a plan, from [`DryRun::add`](crate::offload::DryRun::add).
 ///
 /// ```
 /// # use kvpack::*;
 /// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
 /// # let plan = Plan::pack(Format::fused(DType::F16, shape, Order::HeadMajor)?, Layout::Vec)?;
-/// let moves = plan.resolve(Request::mapped(&[1], &[2]).with_tokens(50))?.to_vec()?;
+/// let mut dry_run = offload::DryRun::new(Request::mapped(&[1], &[2]).with_tokens(50));
+/// let moves = dry_run.add(&plan, Some(&[0..1 << 20]), &[1 << 20..2 << 20])?.expect("a new layer").to_vec()?;
 /// let moves = Vec::from_iter(moves.iter().map(|run| (run.source, run.destination, run.len)));
 /// assert_eq!(moves, [(Some(64), 128, 50), (None, 178, 14)]);
 /// # Ok::<(), Error>(())

@@ -187,7 +187,7 @@ fn what_cannot_be_allocated_is_refused_before_any_write() {
     small.run_in_place(&mut packed, &[0]).unwrap();
     with_heap_limit(100_000, || {
         assert!(matches!(small.run_in_place(&mut first, &padded), Err(Error::OutOfMemory { .. })));
-        assert_eq!(large.run_in_place(&mut second, &[]), Ok(()));
+        assert_eq!(large.run_in_place(&mut second, &[0; 0]), Ok(()));
         let mut job = Job::new(&[0]);
         job.add_in_place(&small, &mut first).unwrap();
         assert!(matches!(

@@ -44,7 +44,7 @@ fn errors_have_kinds() {
     assert_eq!(kinds(in_place()), [ErrorKind::Plan].into());
     assert_eq!(kinds(requests()), HashSet::from([ErrorKind::Request, ErrorKind::OutOfRange]));
     assert_eq!(kinds(buffers()), [ErrorKind::Buffer, ErrorKind::Memory].into());
-    assert_eq!(refusal(|case| case.source.shape.heads = 4).kind(), ErrorKind::HeadCount);
+    assert_eq!(refusal(|case| case.source.shape.heads = 4).kind(), ErrorKind::Plan);
     assert_eq!(refusal(|case| case.source.shape.key_dim = 32).kind(), ErrorKind::Plan);
     assert_eq!(refusal(|case| case.heads = Some((1..3, 0))).kind(), ErrorKind::HeadRange);
     assert_eq!(refusal(|case| case.source.dtype = F16).kind(), ErrorKind::Cast);
@@ -149,7 +149,7 @@ fn plans() -> Vec<Row> {
         (refusal(|case| case.source.shape.value_dim = 32), "ShapeMismatch", "value_dim"),
         (refusal(|case| case.source.shape.value_dim = 0), "EmptyDimension", "value_dim is 0"),
         (Layout::read_by_vllm(F8E4M3, F8E4M3, SHAPE).unwrap_err(), "InvalidModelType", "fp8-e4m3"),
-        (refusal(|case| case.source.shape.heads = 4), "ShapeMismatch", "head range"),
+        (refusal(|case| case.source.shape.heads = 4), "HeadCountMismatch", "head range"),
         (heads(1..3, 0), "HeadsOutOfRange", "heads 1..3 are not a non-empty range within the source's 2"),
         (heads(0..2, 1), "HeadsOutOfRange", "destination's 2"),
         (heads(1..1, 0), "HeadsOutOfRange", "1..1"),

@@ -201,6 +201,12 @@ fn ids_of_every_type_mean_the_same() {
     let blocks = [Tokens::blocks(&[3i32, 1, -1]), Tokens::blocks(&[3i64, 1, -1]), Tokens::blocks(&[3u32, 1])];
     let slots =
         [Tokens::slots(&[2i32, -1, 0]), Tokens::slots(&[2i64, -1, 0]), Tokens::slots(&[2, usize::MAX, 0])];
+    for request in
+        [Request::mapped(&[0u32], &[3i64]), Request::slots(&[6i32, 7]), Request::slots(&[6usize, 7])]
+    {
+        assert_eq!(moved(bytes(1, 2), &[1, 2], request)[5..], [9, 1, 2]);
+    }
+    assert_eq!(moved(bytes(1, 2), &[1, 2], Request::from(&vec![0i64]))[..3], [1, 2, 9]);
     for (from, to) in slots.into_iter().zip(blocks) {
         let request = Request::between(from, to).with_tokens(3);
         assert_eq!(moved(bytes(1, 3), &[1, 2, 3], request), [9, 9, 1, 0, 9, 9, 3, 9]);

@@ -71,7 +71,7 @@ fn only_large_jobs_are_split() {
     assert_eq!(pieces(1, 1, 128, 4), 4, "across heads");
     assert_eq!(pieces(4, 4, 8, 0), 1);
     assert!((4..=128).contains(&pieces(4, 4, 8, usize::MAX)));
-    assert_eq!(Job::new(Request::blocks(&[])).split(4).len(), 1);
+    assert_eq!(Job::new(Request::blocks(&[0; 0])).split(4).len(), 1);
 }
 
 fn every_count_gives_the_same_bytes() {

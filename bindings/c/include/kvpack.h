@@ -50,7 +50,7 @@ typedef enum kvpack_status {
     KVPACK_ERROR_JOB = 8,
     // A bug in kvpack. The blocks that were being written are undefined.
     KVPACK_ERROR_INTERNAL = 9,
-    // Working memory could not be allocated. Nothing has been written. Since ABI 1.1.
+    // Working memory could not be allocated. Nothing has been written.
     KVPACK_ERROR_MEMORY = 10,
 } kvpack_status;
 
@@ -66,7 +66,7 @@ typedef enum kvpack_dtype {
     KVPACK_DTYPE_BITS32 = 108,
     KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
     KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
-    // A signed 8-bit number. Since ABI 1.3.
+    // A signed 8-bit number.
     KVPACK_DTYPE_INT8 = 111,
 } kvpack_dtype;
 
@@ -122,7 +122,7 @@ typedef enum kvpack_cast {
     KVPACK_CAST_QUANTIZE = 502,
     // From fp8 or int8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
     KVPACK_CAST_DEQUANTIZE = 503,
-    // From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even. Since ABI 1.3.
+    // From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even.
     KVPACK_CAST_RESCALE = 504,
 } kvpack_cast;
 
@@ -157,7 +157,7 @@ typedef enum kvpack_request_kind {
     // For each source token, its destination slot: block * block_size + token. Negative slots are
     // skipped, and the last write to a slot wins.
     KVPACK_REQUEST_SLOTS = 703,
-    // Destination slots, one for each of the first tokens of `source_blocks`. Since ABI 1.3, like the rest.
+    // Destination slots, one for each of the first tokens of `source_blocks`.
     KVPACK_REQUEST_BLOCKS_TO_SLOTS = 704,
     // Destination blocks, which take the tokens in `source_slots` in order. A negative one leaves its
     // destination alone.
@@ -234,11 +234,11 @@ typedef struct kvpack_request {
     // Past the last of them, negative block ids are padding, and are skipped.
     const size_t *tokens;
     // If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
-    // written. If both sides have the null block 0, it is not null in a cache of one block. Since ABI 1.2.
+    // written. If both sides have the null block 0, it is not null in a cache of one block.
     const int64_t *null_block;
-    // The same for `source_blocks`. Since ABI 1.2.
+    // The same for `source_blocks`.
     const int64_t *source_null_block;
-    // The source's slots, with KVPACK_REQUEST_SLOTS_TO_BLOCKS and KVPACK_REQUEST_SLOTS_TO_SLOTS. Since ABI 1.3.
+    // The source's slots, with KVPACK_REQUEST_SLOTS_TO_BLOCKS and KVPACK_REQUEST_SLOTS_TO_SLOTS.
     const int64_t *source_slots;
     // The length of `source_slots`.
     size_t source_slot_count;
@@ -288,7 +288,7 @@ typedef struct kvpack_options {
     uint32_t stores;
     // If not NULL, the name of a backend to force.
     const char *backend;
-    // If not NULL, a scale for each of the source's heads, in place of `key_scale`. Since ABI 1.2, like the rest.
+    // If not NULL, a scale for each of the source's heads, in place of `key_scale`.
     const float *key_scales;
     // If not NULL, the same in place of `value_scale`.
     const float *value_scales;

@@ -74,30 +74,28 @@ pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> 
     Ok(unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }
 
-/// A copy of a struct that starts with `struct_size`. An earlier header's has zeros in the fields that it lacks, and a
-/// newer header's is accepted if it sets no newer field.
+/// A copy of a struct that starts with `struct_size`. A newer header's is accepted if it sets no newer field.
 ///
 /// # Safety
 ///
-/// A pointer that is aligned and not null must point to as many bytes as its size says. Zeros must be a valid `T`.
-pub(crate) unsafe fn growable<T>(pointer: *const T, earlier_sizes: &[usize], name: &str) -> Result<T> {
+/// A pointer that is aligned and not null must point to as many bytes as its size says.
+pub(crate) unsafe fn growable<T>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: every version of the struct starts with its size.
     let (size, known) = (*unsafe { required(pointer.cast::<usize>(), name) }?, size_of::<T>());
-    if !(known..=MAX_STRUCT_SIZE).contains(&size) && !earlier_sizes.contains(&size) {
+    if !(known..=MAX_STRUCT_SIZE).contains(&size) {
         let message = format!("{name}->struct_size is {size}: set it to the struct's sizeof, {known}");
         return Err(KVPACK_ERROR_ABI.because(message));
     }
-    let (bytes, shared, mut copy) = (pointer.cast::<u8>(), size.min(known), MaybeUninit::<T>::zeroed());
     // SAFETY: C promises `size` bytes.
-    if unsafe { std::slice::from_raw_parts(bytes.add(shared), size - shared) }.iter().any(|&byte| byte != 0) {
+    if unsafe { std::slice::from_raw_parts(pointer.add(1).cast::<u8>(), size - known) }
+        .iter()
+        .any(|&byte| byte != 0)
+    {
         let message = format!("{name} sets a field past byte {known}, which needs a newer kvpack");
         return Err(KVPACK_ERROR_ABI.because(message));
     }
-    // SAFETY: both have `shared` bytes, which are whole fields, and the rest are zeros.
-    unsafe {
-        copy.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes, shared);
-        Ok(copy.assume_init())
-    }
+    // SAFETY: it has all the fields of a `T`, which are numbers and pointers, and the alignment of the first.
+    Ok(unsafe { pointer.read() })
 }
 
 /// What the constant `code` stands for in `table`.

@@ -21,7 +21,7 @@ pub enum kvpack_dtype {
     KVPACK_DTYPE_BITS32 = 108,
     KVPACK_DTYPE_FP8_E4M3FNUZ = 109,
     KVPACK_DTYPE_FP8_E5M2FNUZ = 110,
-    /// A signed 8-bit number. Since ABI 1.3.
+    /// A signed 8-bit number.
     KVPACK_DTYPE_INT8 = 111,
 }
 
@@ -173,7 +173,7 @@ impl kvpack_format {
     /// `format` must be null, or point to as many bytes as its `struct_size` says.
     pub(crate) unsafe fn read(format: *const Self, name: &str) -> Result<Format> {
         // SAFETY: the caller passes on C's pointer.
-        unsafe { growable(format, &[], name) }?.build().map_err(|failure| failure.within(name))
+        unsafe { growable(format, name) }?.build().map_err(|failure| failure.within(name))
     }
 
     fn build(&self) -> Result<Format> {

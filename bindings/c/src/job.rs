@@ -155,7 +155,7 @@ pub unsafe extern "C" fn kvpack_job_split(
         let (count, job) = unsafe { (output(pieces, "pieces")?.write(0), required(job, "job")?) };
         let stage = &mut job.lock().stage;
         let Stage::Open(open) = stage else { return Err(stage.refusal()) };
-        let whole = std::mem::replace(open, Job::new(Request::blocks(&[])));
+        let whole = std::mem::replace(open, Job::new(&[0; 0]));
         let split = catch(|| {
             let pieces = whole.split(at_most);
             *count = pieces.len();

@@ -20,7 +20,7 @@ pub enum kvpack_cast {
     KVPACK_CAST_QUANTIZE = 502,
     /// From fp8 or int8 to f16, bf16 or f32: multiply by the scale, and round to nearest even.
     KVPACK_CAST_DEQUANTIZE = 503,
-    /// From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even. Since ABI 1.3.
+    /// From 8 bits to 8 bits: multiply by the scale, saturate, and round to nearest even.
     KVPACK_CAST_RESCALE = 504,
 }
 
@@ -85,7 +85,7 @@ pub struct kvpack_options {
     pub stores: u32,
     /// If not NULL, the name of a backend to force.
     pub backend: *const c_char,
-    /// If not NULL, a scale for each of the source's heads, in place of `key_scale`. Since ABI 1.2, like the rest.
+    /// If not NULL, a scale for each of the source's heads, in place of `key_scale`.
     pub key_scales: *const f32,
     /// If not NULL, the same in place of `value_scale`.
     pub value_scales: *const f32,
@@ -103,7 +103,7 @@ impl kvpack_options {
     /// `options` must be null, or point to as many bytes as its `struct_size` says.
     pub(crate) unsafe fn read(options: *const Self) -> Result<Self> {
         // SAFETY: the caller passes on C's pointer, and the fields are numbers and pointers.
-        unsafe { growable(options, &[std::mem::offset_of!(Self, key_scales)], "options") }
+        unsafe { growable(options, "options") }
     }
 
     /// # Safety

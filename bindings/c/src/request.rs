@@ -1,7 +1,5 @@
 //! Which tokens to move.
 
-use std::mem::offset_of;
-
 use kvpack::{Request, Tokens};
 
 use crate::arguments::{constant, growable, list, optional, refuse_if};
@@ -20,7 +18,7 @@ pub enum kvpack_request_kind {
     /// For each source token, its destination slot: block * block_size + token. Negative slots are
     /// skipped, and the last write to a slot wins.
     KVPACK_REQUEST_SLOTS = 703,
-    /// Destination slots, one for each of the first tokens of `source_blocks`. Since ABI 1.3, like the rest.
+    /// Destination slots, one for each of the first tokens of `source_blocks`.
     KVPACK_REQUEST_BLOCKS_TO_SLOTS = 704,
     /// Destination blocks, which take the tokens in `source_slots` in order. A negative one leaves its
     /// destination alone.
@@ -48,11 +46,11 @@ pub struct kvpack_request {
     /// Past the last of them, negative block ids are padding, and are skipped.
     pub tokens: *const usize,
     /// If not NULL, an entry of `ids` that keeps its place in the count of tokens, and is neither read nor
-    /// written. If both sides have the null block 0, it is not null in a cache of one block. Since ABI 1.2.
+    /// written. If both sides have the null block 0, it is not null in a cache of one block.
     pub null_block: *const i64,
-    /// The same for `source_blocks`. Since ABI 1.2.
+    /// The same for `source_blocks`.
     pub source_null_block: *const i64,
-    /// The source's slots, with KVPACK_REQUEST_SLOTS_TO_BLOCKS and KVPACK_REQUEST_SLOTS_TO_SLOTS. Since ABI 1.3.
+    /// The source's slots, with KVPACK_REQUEST_SLOTS_TO_BLOCKS and KVPACK_REQUEST_SLOTS_TO_SLOTS.
     pub source_slots: *const i64,
     /// The length of `source_slots`.
     pub source_slot_count: usize,
@@ -75,8 +73,6 @@ const KINDS: [kvpack_request_kind; 6] = [
     KVPACK_REQUEST_SLOTS_TO_BLOCKS,
     KVPACK_REQUEST_SLOTS_TO_SLOTS,
 ];
-const EARLIER_SIZES: [usize; 2] =
-    [offset_of!(kvpack_request, null_block), offset_of!(kvpack_request, source_slots)];
 
 impl OwnedRequest {
     /// # Safety
@@ -85,7 +81,7 @@ impl OwnedRequest {
     pub unsafe fn read(request: *const kvpack_request) -> Result<Self> {
         // SAFETY: the caller passes on C's pointer, and C promises the same of the pointers inside.
         let (kind, ids, blocks, slots, tokens, null, source_null) = unsafe {
-            let request = growable(request, &EARLIER_SIZES, "request")?;
+            let request = growable(request, "request")?;
             (
                 request.kind,
                 list(request.ids, request.id_count, "request->ids")?,
@@ -121,9 +117,9 @@ impl OwnedRequest {
     pub fn borrow(&self) -> Request<'_> {
         let Self { sources, ids, .. } = self;
         let request = match self.kind {
-            KVPACK_REQUEST_BLOCKS => Tokens::blocks(ids).into(),
+            KVPACK_REQUEST_BLOCKS => Request::blocks(ids),
             KVPACK_REQUEST_SLOTS => Request::slots(ids),
-            KVPACK_REQUEST_MAPPED => Request::between(Tokens::blocks(sources), Tokens::blocks(ids)),
+            KVPACK_REQUEST_MAPPED => Request::mapped(sources, ids),
             KVPACK_REQUEST_BLOCKS_TO_SLOTS => Request::between(Tokens::blocks(sources), Tokens::slots(ids)),
             KVPACK_REQUEST_SLOTS_TO_BLOCKS => Request::between(Tokens::slots(sources), Tokens::blocks(ids)),
             KVPACK_REQUEST_SLOTS_TO_SLOTS => Request::between(Tokens::slots(sources), Tokens::slots(ids)),

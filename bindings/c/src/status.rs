@@ -30,7 +30,7 @@ pub enum kvpack_status {
     KVPACK_ERROR_JOB = 8,
     /// A bug in kvpack. The blocks that were being written are undefined.
     KVPACK_ERROR_INTERNAL = 9,
-    /// Working memory could not be allocated. Nothing has been written. Since ABI 1.1.
+    /// Working memory could not be allocated. Nothing has been written.
     KVPACK_ERROR_MEMORY = 10,
 }
 pub(crate) use kvpack_status::*;
@@ -60,12 +60,10 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
             ErrorKind::Format => KVPACK_ERROR_FORMAT,
-            ErrorKind::Plan | ErrorKind::HeadCount | ErrorKind::HeadRange | ErrorKind::Cast => {
-                KVPACK_ERROR_PLAN
-            }
+            ErrorKind::Plan | ErrorKind::HeadRange | ErrorKind::Cast => KVPACK_ERROR_PLAN,
             ErrorKind::Buffer => KVPACK_ERROR_BUFFER,
             ErrorKind::Request | ErrorKind::OutOfRange => KVPACK_ERROR_REQUEST,
-            ErrorKind::Backend | ErrorKind::Permission => KVPACK_ERROR_BACKEND,
+            ErrorKind::Backend => KVPACK_ERROR_BACKEND,
             ErrorKind::Memory => KVPACK_ERROR_MEMORY,
             _ => KVPACK_ERROR_ARGUMENT,
         };

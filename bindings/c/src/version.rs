@@ -11,12 +11,15 @@ pub const KVPACK_ABI_MAJOR: u32 = 1;
 /// Rises when functions, constants or trailing struct fields are added.
 pub const KVPACK_ABI_MINOR: u32 = 3;
 
+/// Headers before this one had shorter structs, which the library does not read.
+const OLDEST_MINOR: u32 = 3;
+
 /// Checks that the library has all that a header declares. Pass KVPACK_ABI_MAJOR and KVPACK_ABI_MINOR.
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn kvpack_check_abi(major: u32, minor: u32) -> kvpack_status {
     boundary(|| {
-        if major == KVPACK_ABI_MAJOR && (0..=KVPACK_ABI_MINOR).contains(&minor) {
+        if major == KVPACK_ABI_MAJOR && (OLDEST_MINOR..=KVPACK_ABI_MINOR).contains(&minor) {
             return Ok(());
         }
         Err(KVPACK_ERROR_ABI.because(format!(

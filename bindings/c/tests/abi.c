@@ -41,9 +41,7 @@ AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
 AT(request, source_slots, 18); AT(request, source_slot_count, 20);
 
 int main(void) {
-    OK(kvpack_check_abi(1, 0));
-    OK(kvpack_check_abi(1, 1));
-    OK(kvpack_check_abi(1, 2));
+    REFUSED(kvpack_check_abi(1, 2), ABI, "the program needs ABI 1.2");
     OK(kvpack_check_abi(1, 3));
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR, KVPACK_ABI_MINOR + 1), ABI, "the program needs ABI 1.");
     REFUSED(kvpack_check_abi(KVPACK_ABI_MAJOR + 1, 0), ABI, "the program needs ABI 2.0");
@@ -59,18 +57,7 @@ int main(void) {
     newer.added = 1;
     REFUSED(kvpack_format_bytes(&newer.known, &bytes), ABI, "needs a newer kvpack");
 
-    // What lies after an earlier header's struct is not read.
-    kvpack_format plain = fused(KVPACK_DTYPE_BF16, KVPACK_LAYOUT_PLAIN);
-    kvpack_plan_free(plan_of(plain, plain, &(kvpack_options){offsetof(kvpack_options, key_scales), .rotary = 1}));
-    kvpack_request earlier = {offsetof(kvpack_request, null_block), KVPACK_REQUEST_BLOCKS, .null_block = (int64_t *)1};
-    kvpack_job *started;
-    OK(kvpack_job_new(&earlier, &started));
-    OK(kvpack_job_finish(started));
-    earlier = (kvpack_request){offsetof(kvpack_request, source_slots), KVPACK_REQUEST_BLOCKS, .source_slot_count = 1};
-    OK(kvpack_job_new(&earlier, &started));
-    OK(kvpack_job_finish(started));
-
-    const size_t wrong_sizes[] = {0, sizeof(kvpack_format *), SIZE_MAX};
+    const size_t wrong_sizes[] = {0, sizeof(kvpack_format *), offsetof(kvpack_request, source_slots), SIZE_MAX};
     for (size_t at = 0; at < COUNT(wrong_sizes); at++) {
         kvpack_format format = fused(KVPACK_DTYPE_BF16, KVPACK_LAYOUT_AMX);
         kvpack_options options = {.struct_size = wrong_sizes[at]};

@@ -40,16 +40,3 @@ pub fn vllm_layout(
     let shape = Shape { blocks: 1, heads: 1, block_size, key_dim, value_dim };
     Ok(Layout::read_by_vllm(model, cache, shape)?.name())
 }
-
-/// Whether `vllm_layout` also answers for every other CPU.
-#[pyfunction]
-#[pyo3(name = "_vllm_reads_alike_everywhere", signature = (model_dtype, cache_dtype, block_size, dim, /))]
-pub fn vllm_reads_alike_everywhere(
-    model_dtype: &Bound<'_, PyAny>,
-    cache_dtype: &Bound<'_, PyAny>,
-    block_size: usize,
-    dim: usize,
-) -> Result<bool> {
-    let (model, cache) = (dtype::parse(model_dtype)?, dtype::parse(cache_dtype)?);
-    Ok(Layout::vllm_reads_alike_everywhere(model, cache, Shape::unpaged(block_size, 1, dim)))
-}

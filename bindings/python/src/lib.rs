@@ -40,7 +40,7 @@ mod _native {
         cast::{Dequantize, Quantize, Rescale},
         convert::convert,
         device::Batch,
-        engine::{heads_of_rank, vllm_layout, vllm_reads_alike_everywhere},
+        engine::{heads_of_rank, vllm_layout},
         pack::{pack, unpack},
         pages::tile_shapes,
         plans::plans_built,

@@ -1,6 +1,6 @@
 //! The library's errors in Python's words: its keywords, and the dtypes of torch and NumPy.
 
-use kvpack::{Cast, DType, Error, ErrorKind};
+use kvpack::{DType, Error};
 
 use crate::names::{is_bits, name, python_name};
 
@@ -24,7 +24,7 @@ pub fn of(error: &Error) -> String {
                  destination_blocks{advice}"
             );
         }
-        Error::ShapeMismatch { from, to, .. } if error.kind() == ErrorKind::HeadCount => {
+        Error::HeadCountMismatch { from, to, .. } => {
             return format!(
                 "the source has {from} heads but the destination has {to}: choose which to move with {HEADS}"
             );
@@ -51,7 +51,6 @@ pub fn of(error: &Error) -> String {
             "give null_block=(source's, destination's), with None for none"
         }
         Error::TokensWithSlots { .. } => "give slots or num_tokens, not both",
-        _ if error.kind() == ErrorKind::Permission => "call kvpack.enable_backend(\"amx\") first",
         Error::BackendUnavailable { .. } => "see kvpack.backends()",
         Error::Overflow { what, .. } => {
             return format!("{what} overflows: it must be at most sys.maxsize bytes");
@@ -71,7 +70,7 @@ pub fn of_reshape_and_cache(error: &Error) -> String {
             python_name(to)
         ),
         Error::InvalidScale { half, .. } => format!("{error}; see {}_scale", &half[..1]),
-        Error::ShapeMismatch { from, to, .. } if error.kind() == ErrorKind::HeadCount => {
+        Error::HeadCountMismatch { from, to, .. } => {
             format!("key and value have {from} heads but the caches have {to}")
         }
         _ => of(error),
@@ -80,13 +79,6 @@ pub fn of_reshape_and_cache(error: &Error) -> String {
 
 const WIDE: &str = "float16, bfloat16 or float32";
 const HEADS: &str = "heads=range(start, stop) and destination_head";
-
-const CASTS: [(Cast, &str); 4] = [
-    (Cast::Quantize { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Quantize(key_scale, value_scale)"),
-    (Cast::Dequantize { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Dequantize(key_scale, value_scale)"),
-    (Cast::Rescale { key_scale: 1.0, value_scale: 1.0 }, "cast=kvpack.Rescale(key_scale, value_scale)"),
-    (Cast::Round, "cast=\"round\""),
-];
 
 /// The library's `rule` says which casts suit and what they lose. This adds how they are spelled.
 fn invalid_cast(from: DType, to: DType, rule: &str) -> String {
@@ -99,11 +91,14 @@ fn invalid_cast(from: DType, to: DType, rule: &str) -> String {
             name(to)
         );
     }
-    let suitable =
-        CASTS.iter().filter(|(cast, _)| cast.suits(from, to) && (from != to || *cast != Cast::Round));
-    let gifts = suitable.map(|(_, spelling)| format!("give {spelling}"));
-    let remedy = Vec::from_iter((from == to).then(|| "leave cast out".to_owned()).into_iter().chain(gifts))
-        .join(", or ");
+    let remedy = match (from.size(), to.size()) {
+        (1, 1) if from == to => "leave cast out, or give cast=kvpack.Rescale(key_scale, value_scale)",
+        _ if from == to => "leave cast out",
+        (1, 1) => "give cast=kvpack.Rescale(key_scale, value_scale), or cast=\"round\"",
+        (1, _) => "give cast=kvpack.Dequantize(key_scale, value_scale), or cast=\"round\"",
+        (_, 1) => "give cast=kvpack.Quantize(key_scale, value_scale)",
+        _ => "give cast=\"round\"",
+    };
     // OpenVINO, for one, keeps bf16 in arrays of float16, and a cast of those would give wrong numbers.
     let restating = if from == to {
         ""

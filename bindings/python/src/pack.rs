@@ -1,6 +1,6 @@
 //! Packing and unpacking vLLM's fused cache in place.
 
-use kvpack::{DType, Format, Layout, Tokens};
+use kvpack::{DType, Format, Layout, Request};
 use pyo3::prelude::*;
 
 use crate::cache::{Cache, Layer};
@@ -72,7 +72,7 @@ fn in_place(
     let layers =
         Cache::fused(cache, "head-major", "plain", key_dim, None)?.open(py, "cache", Access::Write)?;
     let blocks = blocks.within(layers.iter().map(|layer| layer.format.shape()), Unit::Blocks)?;
-    let request = ids::qualify(Tokens::blocks(&blocks).into(), tokens, null_blocks);
+    let request = ids::qualify(Request::blocks(&blocks), tokens, null_blocks);
 
     let mut steps = Vec::with_capacity(layers.len());
     for (index, layer) in layers.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! `kvpack.vllm.reshape_and_cache`, which runs for every layer of every decoded token.
 
-use kvpack::{Cast, DType, Layout, Order, Request};
+use kvpack::{Cast, DType, Format, Layout, Order, Request};
 use pyo3::prelude::*;
 
 use crate::cache::Layer;
@@ -67,12 +67,30 @@ pub fn reshape_and_cache(
     }
     let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
         .map_err(|refusal| refusal.about("the caches"))?;
-    let layout = Layout::of_vllm_isa(isa, caches.format.dtype(), caches.format.shape())?;
+    let layout = layout_of(isa, &caches.format)?;
     let packed = caches.format_in(layout).map_err(|refusal| refusal.about("the caches"))?;
 
     let step =
         Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
     job::run(py, &[step], Request::slots(&slots[..tokens]), Threads::OpenMp, None)
+}
+
+/// What vLLM's op writes on this CPU when it is given `isa`.
+fn layout_of(isa: &str, cache: &Format) -> Result<Layout> {
+    Ok(match (isa, cache.dtype()) {
+        ("amx", _) => Layout::Amx,
+        ("amx_fp8", _) => Layout::AmxFp8,
+        ("neon", bf16 @ DType::Bf16)
+            if Layout::read_by_vllm(bf16, bf16, cache.shape())? == Layout::Bfmmla =>
+        {
+            Layout::Bfmmla
+        }
+        ("neon" | "rvv" | "vec" | "vec16" | "vsx" | "vxe", _) => Layout::Vec,
+        _ => refuse!(
+            Value,
+            "unknown isa {isa:?}: expected one of amx, amx_fp8, neon, rvv, vec, vec16, vsx, vxe"
+        ),
+    })
 }
 
 fn open(name: &str, object: &Bound<'_, PyAny>, axes: Option<usize>, access: Access) -> Result<Tensor> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvpack::offload::DryRun;
 use kvpack::{Backend, Buffer, BufferMut, Job, Piece, Plan};
 
 use crate::cache::size;
@@ -60,9 +61,19 @@ impl Case {
         }
     }
 
-    /// Whether `Plan::resolve` names each slot that a valid call out of place writes, once, and with its last source.
+    /// Whether a dry run names each slot that a valid call out of place writes, once, and with its last source.
     pub fn check_moves(&self) -> Result<(), String> {
-        let resolved = self.plan(Backend::Scalar).and_then(|plan| plan.resolve(self.request())?.to_vec());
+        let addresses = |cache: &Cache, first: usize| {
+            let buffers = cache.buffer_lens().into_iter().zip((first..).map(|index| index << 28));
+            Vec::from_iter(buffers.map(|(len, start)| start..start + len * size(cache.dtype)))
+        };
+        let (source, destination) = (addresses(&self.source, 0), addresses(&self.destination, 2));
+        let resolved = self.plan(Backend::Scalar).and_then(|plan| {
+            DryRun::new(self.request())
+                .add(&plan, Some(&source), &destination)?
+                .expect("a new layer")
+                .to_vec()
+        });
         let mut found = Vec::new();
         for run in resolved.map_err(refused)? {
             found.extend((0..run.len).map(|at| (run.destination + at, run.source.map(|slot| slot + at))));

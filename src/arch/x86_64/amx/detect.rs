@@ -38,7 +38,7 @@ pub fn detect(cpu: &Cpu, permission: Permission) -> Result<(), &'static str> {
     supports_tiles(cpu)?;
     match permission {
         Permission::Mask(mask) if mask & TILE_DATA != 0 => Ok(()),
-        Permission::Mask(_) => Err(crate::error::NOT_ASKED),
+        Permission::Mask(_) => Err("the process has not asked Linux for permission to use AMX"),
         Permission::Error(EINVAL) => Err("the kernel cannot grant AMX permission (Linux 5.16 or later can)"),
         Permission::Error(ENOSPC) => Err("Linux refused AMX permission: a thread's sigaltstack is too small"),
         Permission::Error(_) => Err("Linux refused AMX permission"),
