@@ -4,6 +4,7 @@
 
 mod decode;
 mod libxsmm;
+mod transpose;
 
 use std::ptr::slice_from_raw_parts_mut;
 use std::slice;

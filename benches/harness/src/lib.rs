@@ -1,4 +1,4 @@
-//! What kvpack is measured and checked on, shared by the `kvpack` program, the criterion benchmarks and
+//! What kvpack is measured and checked on, shared by the `kvpack` program, the race of peers and
 //! the examples. It is not a stable API.
 //!
 //! A [`Case`] turns a [`Model`] into a [`Recipe`]: what to convert into what. A [`Bench`] lays a recipe out in
@@ -19,7 +19,6 @@ mod workload;
 pub use case::Case;
 pub use floor::Floor;
 pub use machine::{CpuCache, Machine};
-pub use memory::Arena;
 use memory::Memory;
 pub use race::{Bench, Entrant, Race, Rounds, Timing, Touch};
 pub use recipe::{Form, Lists, Recipe, Side, Within};

@@ -139,7 +139,7 @@ impl Race<'_> {
     }
 
     /// Times one run, on fresh blocks, of an entrant that was prepared.
-    pub fn time(&mut self, entrant: Entrant) -> Result<Duration> {
+    fn time(&mut self, entrant: Entrant) -> Result<Duration> {
         let draw = self.rig.draw();
         match &self.runners.iter().find(|(each, _)| *each == entrant).expect("it was prepared").1 {
             Runner::Loop(fastest) => {

@@ -180,34 +180,6 @@ def kvpack_rows(handoff: Handoff, args: argparse.Namespace) -> Iterator[Row]:
         yield from handoff.race(staged, args.rounds)
 
 
-def cpu_rows(args: argparse.Namespace, copy_ms: float) -> Iterator[Row]:
-    """Packing the same cache in place, once it is on the host, beside the tuned floor."""
-    flags = [
-        "-c",
-        "pack-in-place",
-        "-w",
-        "long",
-        "-r",
-        str(args.rounds),
-        "-t",
-        ",".join(map(str, args.threads)),
-    ]
-    for result in json.loads(subprocess.check_output([args.program, "bench", *flags, "--json"]))["results"]:
-        for entrant in result["floors"] + result["backends"]:
-            ms = entrant["median_ns"] / 1e6
-            row = {
-                "step": "on the host",
-                "way": entrant["name"],
-                "layout": result["layout"],
-                "threads": result["threads"],
-            }
-            yield row | {
-                "ms": round(ms, 3),
-                "times_the_copy": round(ms / copy_ms, 3),
-                **entrant.get("share_of", {}),
-            }
-
-
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
     handoff = Handoff()
     if not args.only_vllm:
@@ -215,14 +187,11 @@ def all_rows(args: argparse.Namespace) -> Iterator[Row]:
         if args.only_back:
             return
         yield from kvpack_rows(handoff, args)
-    rows = list(vllm_rows(handoff, args.rounds))
-    yield from rows
+    yield from vllm_rows(handoff, args.rounds)
     if args.tcmalloc:
         command = [sys.executable, __file__, "--only-vllm", "--json", f"--rounds={args.rounds}"]
         environment = os.environ | {"LD_PRELOAD": args.tcmalloc}
         yield from json.loads(subprocess.check_output(command, env=environment))["rows"]
-    if args.program:
-        yield from cpu_rows(args, copy_ms=rows[0]["ms"])
 
 
 def main() -> None:
@@ -231,9 +200,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--tcmalloc", help="the path of libtcmalloc_minimal.so, to run vLLM's copy with it too"
-    )
-    parser.add_argument(
-        "--program", help="the path of the kvpack program, to race the CPU backends and touch"
     )
     parser.add_argument("--only-vllm", action="store_true", help="leave kvpack out")
     parser.add_argument("--only-back", action="store_true", help="time only the way back to the GPU")

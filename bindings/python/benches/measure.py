@@ -13,8 +13,6 @@ Name = TypeVar("Name", bound=Hashable)
 # Sets a run up, and gives the seconds that the run itself took.
 Trial = Callable[[], float]
 
-FEWEST_ROUNDS = 3
-
 
 class MismatchError(Exception):
     """A benchmark produced the wrong bytes."""
@@ -26,18 +24,12 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians(trials: Mapping[Name, Trial], rounds: int, budget: float = float("inf")) -> dict[Name, float]:
-    """Runs each trial once a round, in a fresh order, after a round of warming up.
-
-    It stops early once `budget` seconds are spent, but never before `FEWEST_ROUNDS`.
-    """
-    deadline = time.monotonic() + budget
+def medians(trials: Mapping[Name, Trial], rounds: int) -> dict[Name, float]:
+    """Runs each trial once a round, in a fresh order, after a round of warming up."""
     samples: dict[Name, list[float]] = {name: [] for name in trials}
-    for done in range(rounds + 1):
+    for _ in range(rounds + 1):
         for name in random.sample(list(trials), len(trials)):
             samples[name].append(trials[name]())
-        if done >= FEWEST_ROUNDS and time.monotonic() > deadline:
-            break
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 

@@ -69,7 +69,7 @@ def load(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise UnavailableError(f"cannot load {path.name}") from error
+        raise UnavailableError(f"cannot load {path.name}: {str(error).rpartition(': ')[2]}") from error
 
 
 def words(*fields: int | torch.Tensor) -> "ctypes.Array[c_size_t]":
