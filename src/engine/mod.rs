@@ -1,7 +1,7 @@
 //! Taking tiles through the kernels.
 //!
-//! A [`Route`] is all that can be decided once for a plan. A [`Task`] names some tiles to take along a route. A
-//! [`Mover`] runs one thread's tasks, with a worker that owns that thread's traffic and scratch:
+//! A [`Route`] is all that can be decided once for a plan. A [`Task`] names some tiles to take along a route. An
+//! [`Executor`] runs one thread's tasks, and owns that thread's traffic and scratch:
 //!
 //! ```text
 //! for each task, a batch of its heads at a time:
@@ -17,34 +17,20 @@
 //! Two kinds of task go their own way: a block whose tiles lie over each other is put in order first (`regroup`), and
 //! the very short runs of slots in a decode step are stored token by token (`scatter`).
 
-// What a plan decides.
-mod change;
-mod numbers;
-mod route;
-mod schedule;
-mod side;
-mod swaps;
-mod ways;
-
-// The work, and what it takes.
+mod cast;
+mod executor;
+mod general;
 mod prefetch;
-mod scratch;
-mod task;
-mod worker;
-
-// The ways to do it.
-mod follow;
-mod in_place;
-mod mover;
-mod out_of_place;
 mod reference;
 mod regroup;
+mod route;
 mod scatter;
-mod steps;
+mod schedule;
+mod task;
 
-pub use change::Change;
-pub use mover::Mover;
-pub use route::{Cut, Route};
-pub use scratch::Scratch;
-pub use swaps::Regrouping;
-pub use task::{Block, Slots, Store, Task, Tile};
+pub use cast::Transform;
+pub use executor::{Executor, Scratch};
+pub use regroup::{Block, Regrouping};
+pub use route::{Chunking, Route};
+pub use scatter::Slots;
+pub use task::{Store, Task, Tile};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::side::Side;
+use super::route::Side;
 use super::task::{Store, Task};
 use crate::arch::Runs;
 use crate::format::{Format, Half};
@@ -39,7 +39,7 @@ pub fn wanted(task: &Task, heads: Range<usize>, mut want: impl FnMut(Runs)) {
         });
     }
     // A few tokens of a packed tile are spread over too many lines.
-    if writes_cached && (!route.to.is_packed() || 2 * tile.tokens.len() >= tile.cut.tokens) {
+    if writes_cached && (!route.to.is_packed() || 2 * tile.tokens.len() >= tile.chunking.tokens) {
         tiles(
             &route.to,
             &route.destination,
@@ -120,7 +120,7 @@ mod tests {
                 let tokens = block_size - 64..block_size;
                 let first = Tile {
                     route,
-                    cut: &route.out_of_place,
+                    chunking: &route.out_of_place,
                     source: memory,
                     source_tokens: &crate::Tokens::blocks(&[1]),
                     source_head: 1,

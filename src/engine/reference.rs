@@ -1,6 +1,6 @@
 //! The reference: each layout's formula in a loop, with none of the vector machinery.
 
-use super::numbers::cast;
+use super::cast::cast;
 use super::task::Tile;
 use crate::format::Half;
 
@@ -14,7 +14,7 @@ pub(super) unsafe fn read(tile: &Tile, stage: *mut u8) {
     let (from_size, to_size) = (from.dtype().size(), to.dtype().size());
     for &half in shape.halves() {
         let (scale, rotary) =
-            (tile.route.change.scale(half, tile.source_head), tile.route.change.rotary(half));
+            (tile.route.transform.scale(half, tile.source_head), tile.route.transform.rotary(half));
         for segment in tile.segments() {
             let start = tile.source_start(half, segment.block);
             for (index, token) in (segment.done..).zip(segment.tokens) {

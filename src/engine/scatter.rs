@@ -7,12 +7,33 @@
 //!         store each element, and prefetch its place in the next head, or after the last head in the next run
 //! ```
 
-use super::task::{Slots, Tile};
-use super::worker::Worker;
+use std::ops::Range;
+
+use super::executor::Executor;
+use super::task::Tile;
 use crate::arch::{Grid, Scatter};
 use crate::format::{Format, Half};
+use crate::request::{Fill, Moves};
 
-impl Worker<'_> {
+/// Write some `tokens` of a request to their slots, in `heads` heads. It is valid if its tiles are.
+#[derive(Debug)]
+pub struct Slots<'a> {
+    /// That of the first run and head, from which the others take all but their place.
+    pub first: Tile<'a>,
+    pub heads: usize,
+    pub moves: &'a Moves<'a>,
+    pub tokens: Range<usize>,
+}
+
+impl<'a> Slots<'a> {
+    /// The first head's tile for each run.
+    fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
+        let fills = self.moves.fills_of(0, self.tokens.clone(), self.first.chunking.tokens);
+        fills.map(|Fill { block, tokens, first, live }| Tile { block, tokens, first, live, ..self.first })
+    }
+}
+
+impl Executor<'_> {
     /// # Safety
     ///
     /// The slots must be valid and prepared, and apart from their source.

@@ -1,16 +1,17 @@
-//! The work that a mover is handed.
+//! The work that an executor is handed.
 
 use std::ops::Range;
 
-use super::route::{Cut, Route};
-use super::swaps::Regrouping;
-use crate::arch::{Grid, Runs};
-use crate::format::{Format, Half, Shape};
-use crate::request::{Fill, Moves, Tokens};
+use super::regroup::Block;
+use super::route::{Chunking, Route};
+use super::scatter::Slots;
+use crate::arch::Grid;
+use crate::format::{Format, Half};
+use crate::request::Tokens;
 use crate::tuning::{BATCH_BYTES, BATCH_HEADS};
 
 /// The keys' buffer and the values' buffer, which may be the same.
-type Buffers = [*mut [u8]; 2];
+pub type Buffers = [*mut [u8]; 2];
 
 #[derive(Debug)]
 pub enum Task<'a> {
@@ -44,7 +45,7 @@ pub enum Store {
 pub struct Tile<'a> {
     pub route: &'a Route,
     /// The route's, for the kind of task. Unless the tile is regrouped, it has no more tokens than this.
-    pub cut: &'a Cut,
+    pub chunking: &'a Chunking,
     pub source: Buffers,
     /// Each live token has a place there.
     pub source_tokens: &'a Tokens<'a>,
@@ -56,26 +57,6 @@ pub struct Tile<'a> {
     pub block: usize,
     pub head: usize,
     pub tokens: Range<usize>,
-}
-
-/// Write some `tokens` of a request to their slots, in `heads` heads. It is valid if its tiles are.
-#[derive(Debug)]
-pub struct Slots<'a> {
-    /// That of the first run and head, from which the others take all but their place.
-    pub first: Tile<'a>,
-    pub heads: usize,
-    pub moves: &'a Moves<'a>,
-    pub tokens: Range<usize>,
-}
-
-/// Convert one block of the larger block size in place, zeroing all but `live` tokens. It is valid if its tiles are.
-#[derive(Debug)]
-pub struct Block<'a> {
-    pub route: &'a Route,
-    pub cache: Buffers,
-    pub regrouping: &'a Regrouping,
-    pub block: usize,
-    pub live: usize,
 }
 
 /// The tokens that a tile takes from one source tile.
@@ -178,50 +159,4 @@ pub(super) fn start(format: &Format, buffers: Buffers, half: Half, block: usize,
         "a tile leaves its buffer"
     );
     buffers[half].cast::<u8>().wrapping_add(offset * size)
-}
-
-impl<'a> Slots<'a> {
-    /// The first head's tile for each run.
-    pub(super) fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
-        let fills = self.moves.fills_of(0, self.tokens.clone(), self.first.cut.tokens);
-        fills.map(|Fill { block, tokens, first, live }| Tile { block, tokens, first, live, ..self.first })
-    }
-}
-
-impl<'a> Block<'a> {
-    /// Its memory: one run, or one for each half.
-    pub(super) fn runs(&self) -> impl Iterator<Item = Runs> {
-        let (spans, size) = (&self.regrouping.spans, self.route.to.dtype().size());
-        spans[..1 + usize::from(spans[0] != spans[1])].iter().map(move |span| {
-            let offset = (span.start + self.block * span.stride) * size;
-            debug_assert!(
-                offset + span.len * size <= self.cache[span.buffer].len(),
-                "a block leaves its buffer"
-            );
-            Runs::single(self.cache[span.buffer].cast::<u8>().wrapping_add(offset), span.len * size)
-        })
-    }
-
-    /// Each tile that is written.
-    pub(super) fn tiles(&self) -> impl DoubleEndedIterator<Item = Tile<'a>> + ExactSizeIterator {
-        let Shape { heads, block_size, .. } = self.route.to.shape();
-        let blocks = self.route.larger_block_size() / block_size;
-        (0..blocks * heads).map(move |index| {
-            let (position, head) = (index / heads, index % heads);
-            let block = self.block * blocks + position;
-            Tile {
-                route: self.route,
-                cut: &self.route.in_place,
-                source: self.cache,
-                source_tokens: &Tokens::IN_ORDER,
-                source_head: head,
-                first: block * block_size,
-                live: self.live.saturating_sub(position * block_size).min(block_size),
-                destination: self.cache,
-                block,
-                head,
-                tokens: 0..block_size,
-            }
-        })
-    }
 }

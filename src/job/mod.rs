@@ -1,10 +1,6 @@
 //! Running plans: checking memory and requests, and walking the tiles.
 
 mod buffer;
-#[cfg(feature = "rayon")]
-mod claims;
-mod dry_run;
-mod layer;
 mod layers;
 mod piece;
 #[cfg(feature = "rayon")]
@@ -12,7 +8,7 @@ mod threads;
 mod walk;
 
 pub use buffer::{Buffer, BufferMut};
-pub use dry_run::DryRun;
+pub use layers::DryRun;
 pub use piece::Piece;
 
 use crate::Result;
@@ -20,9 +16,8 @@ use crate::engine::Scratch;
 use crate::plan::Plan;
 use crate::request::Request;
 use buffer::Memory;
-use layer::Layer;
-use layers::Layers;
-use piece::Shared;
+use layers::{Layer, Layers};
+use piece::SharedJob;
 
 impl Plan {
     /// Converts the requested blocks of `cache` where they lie, or moves tokens within it.
@@ -135,7 +130,7 @@ impl<'a> Job<'a> {
     /// There is at least one piece, and fewer than `at_most` where the job is too small to gain from more.
     #[must_use = "the job is not done until every piece has run"]
     pub fn split(self, at_most: usize) -> Vec<Piece<'a>> {
-        piece::split(Shared::new(self.layers.all, self.scratch), at_most)
+        piece::split(SharedJob::new(self.layers.all, self.scratch), at_most)
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::layer::Layer;
-use crate::engine::{Mover, Scratch};
+use super::layers::Layer;
+use crate::engine::{Executor, Scratch};
 use crate::tuning::MIN_PIECE_BYTES;
 
 /// A share of a [`Job`](super::Job) that no other piece touches. Run each once, on any thread, in any order.
@@ -27,7 +27,7 @@ use crate::tuning::MIN_PIECE_BYTES;
 #[derive(Debug)]
 #[must_use = "the cache is only partly converted until every piece has run"]
 pub struct Piece<'a> {
-    job: Arc<Shared<'a>>,
+    job: Arc<SharedJob<'a>>,
     /// Counted across the layers.
     parts: Range<usize>,
 }
@@ -42,14 +42,14 @@ impl Piece<'_> {
 
 /// A job that several threads work on.
 #[derive(Debug)]
-pub(super) struct Shared<'a> {
+pub(super) struct SharedJob<'a> {
     layers: Vec<Layer<'a>>,
     scratch_bytes: usize,
     /// For a thread that has kept none. Those that cannot allocate any take turns, so a job that has begun ends.
     spare: Mutex<Scratch>,
 }
 
-impl<'a> Shared<'a> {
+impl<'a> SharedJob<'a> {
     /// `spare` must be enough for any of the layers.
     pub fn new(layers: Vec<Layer<'a>>, spare: Scratch) -> Self {
         Self { layers, scratch_bytes: spare.bytes(), spare: Mutex::new(spare) }
@@ -88,7 +88,7 @@ pub(super) fn worthwhile(layers: &[Layer]) -> usize {
     (bytes(layers) / MIN_PIECE_BYTES).min(parts(layers)).max(1)
 }
 
-pub(super) fn split(job: Shared, at_most: usize) -> Vec<Piece> {
+pub(super) fn split(job: SharedJob, at_most: usize) -> Vec<Piece> {
     let count = worthwhile(&job.layers).min(at_most.max(1));
     let parts = parts(&job.layers);
     let boundary = |piece: usize| piece * (parts / count) + piece.min(parts % count);
@@ -110,7 +110,7 @@ pub(super) unsafe fn run(
     ranges: impl IntoIterator<Item = Range<usize>>,
     scratch: &mut Scratch,
 ) {
-    let (bytes, mut mover) = (bytes(layers), Mover::new(scratch));
+    let (bytes, mut executor) = (bytes(layers), Executor::new(scratch));
     for parts in ranges {
         let first = layers.partition_point(|layer| layer.parts_before <= parts.start).saturating_sub(1);
         for layer in layers[first..].iter().take_while(|layer| layer.parts_before < parts.end) {
@@ -120,9 +120,9 @@ pub(super) unsafe fn run(
                 // SAFETY: `Layer::new` checked that the buffers hold their formats and that the request is within
                 // them. Different parts write different bytes, and a run of slots that streams settles before the next.
                 // Within one cache, the moves know whether the blocks that are read and written are apart.
-                layer.walk(own, bytes, |task| unsafe { mover.push(task) });
+                layer.walk(own, bytes, |task| unsafe { executor.push(task) });
             }
         }
     }
-    mover.finish();
+    executor.finish();
 }

@@ -2,11 +2,14 @@
 
 use std::cell::Cell;
 use std::num::NonZero;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::claims::Claims;
-use super::{Job, Shared, piece};
+use super::{Job, SharedJob, piece};
+use crate::tuning::CLAIMS_IN_A_SHARE;
 
 thread_local! {
     /// Each caller has its own, so none waits for another's job, and the helpers share their caller's cores.
@@ -31,7 +34,7 @@ impl Job<'_> {
             None => self.run(),
             Some(pool) => {
                 let claims = Claims::new(piece::parts(&self.layers.all), threads);
-                let job = Shared::new(self.layers.all, self.scratch);
+                let job = SharedJob::new(self.layers.all, self.scratch);
                 // SAFETY: the claims hand out each part once.
                 let work = || unsafe { job.run(std::iter::from_fn(|| claims.next())) };
                 pool.in_place_scope(|scope| {
@@ -96,6 +99,49 @@ impl Drop for Team {
         // A pool inherited through a fork has no threads here, and stopping it would wait on their locks.
         if self.home.process != std::process::id() {
             std::mem::forget(self.pool.take());
+        }
+    }
+}
+
+/// Hands out each part once, in ranges that shrink towards the end, so that all finish together however late some are.
+struct Claims {
+    next: AtomicUsize,
+    parts: usize,
+    threads: usize,
+}
+
+impl Claims {
+    fn new(parts: usize, threads: usize) -> Self {
+        Self { next: AtomicUsize::new(0), parts, threads }
+    }
+
+    fn next(&self) -> Option<Range<usize>> {
+        let mut start = self.next.load(Relaxed);
+        while start < self.parts {
+            let end = start + (self.parts - start).div_ceil(CLAIMS_IN_A_SHARE * self.threads);
+            match self.next.compare_exchange_weak(start, end, Relaxed, Relaxed) {
+                Ok(_) => return Some(start..end),
+                Err(now) => start = now,
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_part_is_claimed_once() {
+        for parts in [0, 1, 7, 100_000] {
+            let claims = Claims::new(parts, 3);
+            let take_all = || std::iter::from_fn(|| claims.next()).flatten().collect::<Vec<_>>();
+            let mut claimed = std::thread::scope(|scope| {
+                [(); 3].map(|()| scope.spawn(take_all)).map(|thread| thread.join().unwrap()).concat()
+            });
+            claimed.sort_unstable();
+            assert_eq!(claimed, Vec::from_iter(0..parts));
         }
     }
 }

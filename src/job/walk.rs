@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::layer::Layer;
-use crate::engine::{Block, Cut, Slots, Store, Task, Tile};
+use super::layers::Layer;
+use crate::engine::{Block, Chunking, Slots, Store, Task, Tile};
 use crate::plan::Unit;
 use crate::request::{Fill, Overlap};
 
@@ -26,7 +26,7 @@ impl Layer<'_> {
             _ if self.bytes() == 0 => 0,
             (Some(Unit::Block(regrouping)), _) => regrouping.scratch_bytes(&self.plan.route),
             (_, Overlap::Others { slots }) => slots.saturating_mul(self.plan.route.token_bytes()),
-            _ => self.cut().scratch_bytes(),
+            _ => self.chunking().scratch_bytes(),
         }
     }
 
@@ -40,7 +40,7 @@ impl Layer<'_> {
                 self.walk_block(index, size, own, streams, &mut run);
             }
         } else if self.moves.overlap == Overlap::Apart {
-            self.walk_slots(parts, streams(Some(self.cut().tokens)), run);
+            self.walk_slots(parts, streams(Some(self.chunking().tokens)), run);
         } else {
             parts.for_each(|head| self.walk_through_scratch(head, &mut run));
         }
@@ -51,14 +51,14 @@ impl Layer<'_> {
         self.moves.blocks().filter(|_| !matches!(self.moves.overlap, Overlap::Others { .. }))
     }
 
-    fn cut(&self) -> &Cut {
+    fn chunking(&self) -> &Chunking {
         if self.moves.stays_in_place() { &self.plan.route.in_place } else { &self.plan.route.out_of_place }
     }
 
     fn parts_in_block(&self, block_size: usize) -> usize {
         match self.unit {
             Some(Unit::Block(_)) => 1,
-            _ => block_size.div_ceil(self.cut().tokens) * self.plan.heads.count,
+            _ => block_size.div_ceil(self.chunking().tokens) * self.plan.heads.count,
         }
     }
 
@@ -77,7 +77,7 @@ impl Layer<'_> {
                 run(Task::Regroup(Block { route, cache: self.destination.bytes, regrouping, block, live }))
             });
         }
-        let (all_heads, chunk) = (self.plan.heads.count, self.cut().tokens);
+        let (all_heads, chunk) = (self.plan.heads.count, self.chunking().tokens);
         let mut part = parts.start;
         while part < parts.end {
             let (start, head) = (part / all_heads * chunk, part % all_heads);
@@ -97,7 +97,7 @@ impl Layer<'_> {
 
     /// Takes each run of consecutive slots within a chunk through the heads. Short runs share one task.
     fn walk_slots<'a>(&'a self, heads: Range<usize>, streams: bool, mut run: impl FnMut(Task<'a>)) {
-        let (chunk, all) = (self.cut().tokens, self.moves.most_slots());
+        let (chunk, all) = (self.chunking().tokens, self.moves.most_slots());
         let is_short = |fill: &Fill| self.plan.route.scatters(fill.tokens.len());
         let mut fills = self.moves.fills_of(0, 0..all, chunk).peekable();
         while let Some(fill) = fills.next() {
@@ -122,7 +122,7 @@ impl Layer<'_> {
     fn walk_through_scratch<'a>(&'a self, head: usize, run: &mut impl FnMut(Task<'a>)) {
         for is_saved in [false, true] {
             let mut row = 0;
-            for fill in self.moves.fills(self.cut().tokens) {
+            for fill in self.moves.fills(self.chunking().tokens) {
                 let (len, tile) = (fill.tokens.len(), self.tile(head, fill));
                 run(if is_saved { Task::Restore { tile, row } } else { Task::Save { tile, row } });
                 row += len;
@@ -133,7 +133,7 @@ impl Layer<'_> {
     fn tile(&self, head: usize, Fill { block, tokens, first, live }: Fill) -> Tile<'_> {
         Tile {
             route: &self.plan.route,
-            cut: self.cut(),
+            chunking: self.chunking(),
             source: self.source.bytes,
             source_tokens: self.moves.source(),
             source_head: self.plan.heads.from + head,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::cast::Casts;
 use super::{Cast, Heads, Plan, in_place};
-use crate::engine::Change;
+use crate::engine::Transform;
 use crate::format::{Format, Rotary, Shape};
 use crate::select::Backend;
 use crate::tuning::Stores;
@@ -103,7 +103,7 @@ impl PlanBuilder {
             }
         }
         let heads = Heads::new(self.heads, a.heads, b.heads)?;
-        let change = Change {
+        let transform = Transform {
             scales: self.casts.scales(self.from.dtype(), self.to.dtype(), a.heads)?,
             rotary: self
                 .rotary
@@ -114,7 +114,7 @@ impl PlanBuilder {
             Some(forced) => forced,
             None => Backend::selected()?.backend,
         };
-        let mut route = backend.route(self.from, self.to, change)?;
+        let mut route = backend.route(self.from, self.to, transform)?;
         route.forced_prefetching = self.forced_prefetching;
         Ok(Plan {
             in_place: in_place::unit(&route, heads),

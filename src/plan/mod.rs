@@ -12,7 +12,7 @@ pub(crate) use in_place::Unit;
 
 use crate::engine::Route;
 use crate::format::{Format, Layout, Region};
-use crate::request::{Moves, Request, Shared};
+use crate::request::{Moves, Preserved, Request};
 use crate::select::Backend;
 use crate::tuning::Stores;
 use crate::{Error, Result};
@@ -86,19 +86,19 @@ impl Plan {
     /// Checks a request between two caches or, given this plan's unit in place, within one.
     pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
         let (from, to) = (self.source(), self.destination());
-        let keeps_its_type = from.dtype() == to.dtype() || !self.route.change.casts();
-        let shared = in_place.map(|unit| match unit {
-            Unit::Block(_) => Shared::Blocks,
-            Unit::Tile if from.same_places(to) && keeps_its_type => Shared::Elements,
-            Unit::Tile => Shared::Tiles,
+        let keeps_its_type = from.dtype() == to.dtype() || !self.route.transform.casts();
+        let preserved = in_place.map(|unit| match unit {
+            Unit::Block(_) => Preserved::Blocks,
+            Unit::Tile if from.same_places(to) && keeps_its_type => Preserved::Elements,
+            Unit::Tile => Preserved::Tiles,
         });
-        request.resolve([from.shape(), to.shape()], shared)
+        request.resolve([from.shape(), to.shape()], preserved)
     }
 
     /// Whether both write the same bytes, whatever their backends.
     pub(crate) fn writes_as(&self, other: &Self) -> bool {
         let [a, b] =
-            [self, other].map(|plan| (plan.source(), plan.destination(), plan.heads, &plan.route.change));
+            [self, other].map(|plan| (plan.source(), plan.destination(), plan.heads, &plan.route.transform));
         a == b
     }
 }

@@ -38,7 +38,7 @@ const SIDES: [&str; 2] = ["source", "destination"];
 
 /// How much of one cache has the same bytes in two formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shared {
+pub(crate) enum Preserved {
     /// Each block of the larger size.
     Blocks,
     Tiles,
@@ -123,7 +123,7 @@ impl<'a> Request<'a> {
     }
 
     /// Checks it against two caches, or against one whose two formats have this much in common.
-    pub(crate) fn resolve(&self, shapes: [Shape; 2], in_place: Option<Shared>) -> Result<Moves<'a>> {
+    pub(crate) fn resolve(&self, shapes: [Shape; 2], in_place: Option<Preserved>) -> Result<Moves<'a>> {
         let [source, destination] = shapes;
         if in_place.is_some() && self.stays() {
             let larger = if source.block_size > destination.block_size { source } else { destination };
@@ -131,7 +131,7 @@ impl<'a> Request<'a> {
                 List::new(self.destination, "cache", &larger, self.tokens, self.null_block(1, &larger))?;
             return Moves::new(list, list, self.tokens.unwrap_or(list.capacity), Overlap::Itself);
         }
-        if let Some(rule) = in_place.and_then(|shared| self.obstacle_in_place(shared)) {
+        if let Some(rule) = in_place.and_then(|preserved| self.obstacle_in_place(preserved)) {
             return Err(Error::NotInPlace { rule });
         }
         let stated = self.stated_count(shapes)?;
@@ -167,15 +167,15 @@ impl<'a> Request<'a> {
     }
 
     /// Why it cannot move tokens within one cache.
-    fn obstacle_in_place(&self, shared: Shared) -> Option<&'static str> {
-        match (shared, self.sides()[0].0, self.destination.0) {
+    fn obstacle_in_place(&self, preserved: Preserved) -> Option<&'static str> {
+        match (preserved, self.sides()[0].0, self.destination.0) {
             (_, Listing::InOrder, _) => {
                 Some("a move to slots within one cache must list its source's slots or blocks too")
             }
-            (Shared::Blocks, ..) => Some(
+            (Preserved::Blocks, ..) => Some(
                 "tokens move to other blocks or slots only if each tile has the same bytes in both formats",
             ),
-            (Shared::Elements, ..) | (_, Listing::Blocks(_), Listing::Blocks(_)) => None,
+            (Preserved::Elements, ..) | (_, Listing::Blocks(_), Listing::Blocks(_)) => None,
             _ => Some(
                 "tokens move by slots only if both formats have one layout and one element type, or a block would be left in two orders or two types",
             ),

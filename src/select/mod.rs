@@ -8,7 +8,7 @@ pub use choice::Selection;
 #[cfg(target_arch = "x86_64")]
 use crate::arch::x86_64;
 use crate::arch::{Kernels, portable};
-use crate::engine::{Change, Route};
+use crate::engine::{Route, Transform};
 use crate::format::Format;
 use crate::{Error, Result};
 
@@ -95,9 +95,9 @@ impl Backend {
     }
 
     /// The way between two formats that suit each other, on this backend.
-    pub(crate) fn route(self, from: Format, to: Format, change: Change) -> Result<Route> {
+    pub(crate) fn route(self, from: Format, to: Format, transform: Transform) -> Result<Route> {
         self.enable()?;
-        Route::new(self.kernels()?, self == Self::Scalar, from, to, change)
+        Route::new(self.kernels()?, self == Self::Scalar, from, to, transform)
     }
 
     /// The backend's kernels, if the CPU has their features.

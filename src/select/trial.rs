@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Backend;
 use crate::Result;
 use crate::arch::LINE;
-use crate::engine::{Mover, Route, Scratch, Store, Task, Tile};
+use crate::engine::{Executor, Route, Scratch, Store, Task, Tile};
 use crate::format::{DType, Format, Layout, Order, Shape};
 use crate::request::Tokens;
 
@@ -80,13 +80,13 @@ fn compare(routes: &[Route; 2], in_place: bool, memory: &mut [u8]) -> Result<Ver
 
 /// Moves the block. No source means in place.
 fn time(route: &Route, source: Option<&[u8]>, output: &mut [u8]) -> Result<Duration> {
-    let cut = if source.is_some() { &route.out_of_place } else { &route.in_place };
+    let chunking = if source.is_some() { &route.out_of_place } else { &route.in_place };
     let (mut scratch, destination) = (Scratch::default(), ptr::from_mut(output));
-    scratch.reserve(cut.scratch_bytes())?;
-    let (start, mut mover) = (Instant::now(), Mover::new(&mut scratch));
+    scratch.reserve(chunking.scratch_bytes())?;
+    let (start, mut executor) = (Instant::now(), Executor::new(&mut scratch));
     let first = Tile {
         route,
-        cut,
+        chunking,
         source: [source.map_or(destination, |source| ptr::from_ref(source).cast_mut()); 2],
         source_tokens: &Tokens::IN_ORDER,
         source_head: 0,
@@ -97,15 +97,15 @@ fn time(route: &Route, source: Option<&[u8]>, output: &mut [u8]) -> Result<Durat
         head: 0,
         tokens: 0..SHAPE.block_size,
     };
-    // SAFETY: `compare` gives aligned slices of the format's size, borrowed until the mover has finished, and a
+    // SAFETY: `compare` gives aligned slices of the format's size, borrowed until the executor has finished, and a
     // fused, head-major tile has the same bytes in every layout.
     unsafe {
-        mover.push(match source {
+        executor.push(match source {
             Some(_) => Task::OutOfPlace { first, heads: SHAPE.heads, store: Store::Cached },
             None => Task::InPlace { first, heads: SHAPE.heads },
         });
     }
-    mover.finish();
+    executor.finish();
     Ok(start.elapsed())
 }
 

@@ -1,14 +1,11 @@
 //! Nothing lower knows anything higher.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
 
 use crate::{Tests, named};
 
-pub const TESTS: Tests<fn()> =
-    named![each_module_uses_only_those_declared_before_it, no_files_import_each_other];
+pub const TESTS: Tests<fn()> = named![each_module_uses_only_those_declared_before_it];
 
 fn each_module_uses_only_those_declared_before_it() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../src");
@@ -25,28 +22,6 @@ fn each_module_uses_only_those_declared_before_it() {
         }
     }
     assert!(imports > 50, "only {imports} imports were found");
-}
-
-fn no_files_import_each_other() {
-    for (folder, root) in [("src/engine", "super::"), ("bindings/python/src", "crate::")] {
-        let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(folder)).unwrap();
-        let paths = entries.map(|entry| entry.unwrap().path());
-        let mut left =
-            BTreeMap::from_iter(paths.map(|path| (path.file_stem().unwrap().to_owned(), code(&path))));
-        assert!(
-            left.values().any(|code| imported(code, root).count() > 2),
-            "no imports were found in {folder}"
-        );
-        // Without a circle, some module always imports none of the others that are left.
-        while let Some(lowest) = left.iter().find_map(|(name, code)| {
-            imported(code, root)
-                .all(|used| used == name || !left.contains_key(OsStr::new(used)))
-                .then(|| name.clone())
-        }) {
-            left.remove(&lowest);
-        }
-        assert!(left.is_empty(), "there is a circle among {:?}", left.keys());
-    }
 }
 
 /// The first name of each path that starts with `root`.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::arch::{LINE, Runs};
-use crate::engine::side::Side;
+use crate::engine::route::Side;
 use crate::format::{Format, Half};
 use crate::pattern::Axis;
 use crate::tuning::{CELL_TOKENS, SCHEDULED_TILE_BYTES, WHOLE_TILE_TOKENS};

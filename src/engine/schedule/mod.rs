@@ -4,43 +4,47 @@
 //! *cells* that read whole lines and write whole lines, and moves each straight to its place once nothing unread lies
 //! there. Only the cells that close a cycle are saved to scratch first.
 
-mod check;
 mod derive;
 mod geometry;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use crate::arch::{Arrangement, Shuffle};
+use crate::arch::{Area, Arrangement, Grid, Rows, Shuffle};
+use crate::engine::executor::Executor;
+use crate::engine::task::{Store, Tile};
+use crate::format::Half;
+use crate::pattern::Direction;
 use crate::tuning::KEPT_SCHEDULES;
-pub(super) use geometry::Geometry;
 use geometry::{Memory, Step};
+
+pub(super) use geometry::Geometry;
 
 #[derive(Debug)]
 pub(super) struct Schedule {
-    pub calls: Vec<Call>,
+    calls: Vec<Call>,
     /// Whether every call has a kernel that streams, given a destination that starts on a cache line.
-    pub can_stream: bool,
+    can_stream: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Call {
-    pub from: Place,
-    pub to: Place,
-    pub work: Work,
+struct Call {
+    from: Place,
+    to: Place,
+    work: Work,
 }
 
 /// A grid, in bytes from where a half starts in some memory.
 #[derive(Debug)]
-pub(super) struct Place {
+struct Place {
     /// Counts through the keys and the values of each [`Memory`].
-    pub start: usize,
-    pub offset: usize,
-    pub stride: usize,
+    start: usize,
+    offset: usize,
+    stride: usize,
 }
 
 #[derive(Debug)]
-pub(super) enum Work {
+enum Work {
     Copy {
         count: usize,
         bytes: usize,
@@ -75,7 +79,7 @@ impl Schedule {
 
     fn new(geometry: &Geometry) -> Arc<Self> {
         let steps = derive::steps(geometry);
-        assert!(check::is_correct(geometry, &steps), "a wrong schedule for {geometry:?}");
+        assert!(derive::is_correct(geometry, &steps), "a wrong schedule for {geometry:?}");
         let calls = Vec::from_iter(steps.iter().map(|step| Call::new(geometry, step)));
         let can_stream = calls.iter().all(Call::can_stream);
         Arc::new(Self { calls, can_stream })
@@ -114,5 +118,66 @@ impl Call {
                 shuffle.is_some_and(|shuffle| shuffle.stream.is_some()) && is_aligned(0)
             }
         }
+    }
+}
+
+impl Executor<'_> {
+    /// Moves a whole tile from the source's `block`, unless it is to stream and cannot. Gives whether it did.
+    ///
+    /// # Safety
+    ///
+    /// The tile must be valid and prepared, and have all of a block's tokens. The schedule must be its route's, for a
+    /// tile that lies as this one does: over its source, or apart from it. If it streams, no other may touch what it
+    /// writes until the executor has settled.
+    pub(in crate::engine) unsafe fn follow(
+        &mut self,
+        schedule: &Schedule,
+        tile: &Tile,
+        block: usize,
+        store: Store,
+    ) -> bool {
+        let (route, streams) = (tile.route, store != Store::Cached);
+        let destination = Half::BOTH.map(|half| tile.destination_start(half));
+        let copy = match route.kernels.streaming {
+            _ if !streams => route.kernels.copy,
+            Some(streaming)
+                if schedule.can_stream
+                    && destination.iter().all(|&start| Grid { start, stride: 0 }.is_aligned()) =>
+            {
+                streaming.copy
+            }
+            _ => return false,
+        };
+        let source = Half::BOTH.map(|half| tile.source_start(half, block));
+        let scratch =
+            Half::BOTH.map(|half| self.claim(tile, half.into(), route.source[half].row_bytes()).start);
+        let starts = [source, scratch, destination];
+        self.traffic.streamed |= streams;
+        for Call { from, to, work } in &schedule.calls {
+            let [from, to] = [from, to].map(|place| Grid {
+                start: starts.as_flattened()[place.start].wrapping_add(place.offset),
+                stride: place.stride,
+            });
+            // SAFETY: the check showed that each call stays within the tiles and the scratch, and writes neither what
+            // it reads nor anything unread. Cells are whole patches, and what streams is aligned.
+            unsafe {
+                match *work {
+                    Work::Copy { count, bytes } => copy(&Rows { from, to, count, bytes }, &mut self.traffic),
+                    Work::Shuffle { arrangement, shuffle, tokens, channels } => {
+                        let (rows, packed) =
+                            if arrangement.direction == Direction::Pack { (from, to) } else { (to, from) };
+                        let area = &Area { packed, rows, tokens: 0..tokens, channels };
+                        match shuffle {
+                            Some(shuffle) => shuffle.stream.filter(|_| streams).unwrap_or(shuffle.run)(
+                                area,
+                                &mut self.traffic,
+                            ),
+                            None => (route.kernels.edge)(arrangement, area, &mut self.traffic),
+                        }
+                    }
+                }
+            }
+        }
+        true
     }
 }

@@ -1,0 +1,158 @@
+//! What a plan does to the elements that it moves, and the kernels for that.
+
+use std::sync::Arc;
+
+use half::{bf16, f16};
+
+use crate::arch::{Kernels, Quantizer, Rows, RowsKernelWith, Table, Traffic};
+use crate::format::{DType, Fp8, Half, Rotary};
+use crate::{Error, Result};
+
+/// The default moves bits as they are, which takes elements of one size.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transform {
+    /// Those of the keys and the values: none without a cast, one for all the source's heads, or one for each.
+    pub scales: Vec<[f32; 2]>,
+    /// With how many of a key's channels it reorders: an even number within the key and the limit.
+    pub rotary: Option<(Rotary, usize)>,
+}
+
+impl Transform {
+    pub fn casts(&self) -> bool {
+        !self.scales.is_empty()
+    }
+
+    pub(super) fn only_moves(&self) -> bool {
+        !self.casts() && self.rotary.is_none()
+    }
+
+    /// `None` without a cast.
+    pub(super) fn scale(&self, half: Half, head: usize) -> Option<f32> {
+        self.casts().then(|| *of_head(&self.scales, half, head))
+    }
+
+    pub(super) fn rotary(&self, half: Half) -> Option<(Rotary, usize)> {
+        self.rotary.filter(|_| half == Half::Keys)
+    }
+}
+
+/// Casts rows. It has an operand for each of the transform's scales.
+#[derive(Clone, Debug)]
+pub(super) enum Caster {
+    Computed(RowsKernelWith<Quantizer>, Arc<Vec<[Quantizer; 2]>>),
+    LookedUp(RowsKernelWith<Table>, Arc<Vec<[Table; 2]>>),
+}
+
+impl Caster {
+    /// `None` without a cast.
+    pub fn new(kernels: &Kernels, from: DType, to: DType, transform: &Transform) -> Result<Option<Self>> {
+        let table = |scale| Table::new(from, to, |code| cast(code.into(), from, to, scale));
+        Ok(Some(match from.size() {
+            _ if !transform.casts() => return Ok(None),
+            1 if from != DType::I8 || to.size() == 1 => {
+                Self::LookedUp(kernels.look_up[to.size().ilog2() as usize], operands(transform, table)?)
+            }
+            _ => Self::Computed(
+                (kernels.cast)(from, to),
+                operands(transform, |scale| Quantizer::new(to, scale))?,
+            ),
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// Its kernels must be able to run, and the rows must be valid for its types.
+    pub unsafe fn run(&self, half: Half, head: usize, rows: &Rows, traffic: &mut Traffic) {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            match self {
+                Self::Computed(kernel, quantizers) => kernel(rows, of_head(quantizers, half, head), traffic),
+                Self::LookedUp(kernel, tables) => kernel(rows, of_head(tables, half, head), traffic),
+            }
+        }
+    }
+}
+
+fn operands<T>(transform: &Transform, of_scale: impl Fn(f32) -> T) -> Result<Arc<Vec<[T; 2]>>> {
+    let (mut all, heads) = (Vec::new(), transform.scales.len());
+    let bytes = heads.saturating_mul(size_of::<[T; 2]>());
+    all.try_reserve_exact(heads)
+        .map_err(|_| Error::OutOfMemory { bytes, purpose: "the casts of each head" })?;
+    all.extend(transform.scales.iter().map(|scales| scales.map(&of_scale)));
+    Ok(Arc::new(all))
+}
+
+/// An entry of a list that has one for all heads, or one for each.
+fn of_head<T>(entries: &[[T; 2]], half: Half, head: usize) -> &T {
+    &entries.get(head).unwrap_or(&entries[0])[half]
+}
+
+/// The definition of every cast, for one element. An 8-bit source is multiplied by `scale`. A wider one is divided by it, if the result has 8 bits.
+pub(super) fn cast(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
+    let value = match (from, from.fp8()) {
+        _ if from == to && scale == 1.0 => return bits,
+        (_, Some(fp8)) => dequantize(bits as u8, fp8, scale),
+        (DType::I8, _) => f32::from(bits as i8) * scale,
+        (DType::F16, _) => f16::from_bits(bits as u16).to_f32_const(),
+        (DType::Bf16, _) => f32::from_bits(bits << 16),
+        _ => f32::from_bits(bits),
+    };
+    let value = if from.size() > 1 && to.size() == 1 { value * scale.recip() } else { value };
+    match (to, to.fp8()) {
+        (_, Some(fp8)) if value.is_nan() && from.size() == 1 => {
+            bits & u32::from(Fp8::SIGN) | u32::from(fp8.nan_code)
+        }
+        (_, Some(fp8)) => quantize(value, fp8).into(),
+        (DType::I8, _) if value.is_nan() => 127,
+        (DType::I8, _) => (value.round_ties_even() as i8).cast_unsigned().into(),
+        (DType::F16, _) => f16::from_f32_const(value).to_bits().into(),
+        (DType::Bf16, _) => bf16::from_f32_const(value).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+/// The product of two positive numbers. A plan keeps it, so it must not depend on whether the thread that builds the
+/// plan flushes denormals to zero.
+fn product(a: f32, b: f32) -> f32 {
+    let exact = f64::from(a) * f64::from(b);
+    // A denormal's bits count its steps of 2^-149.
+    let steps = exact * 2f64.powi(149);
+    if exact < f32::MIN_POSITIVE.into() {
+        f32::from_bits(steps.round_ties_even() as u32)
+    } else {
+        exact as f32
+    }
+}
+
+fn dequantize(code: u8, fp8: Fp8, scale: f32) -> f32 {
+    const QUIET_NAN: f32 = f32::from_bits(0x7fc0_0000);
+    let magnitude = match code & !Fp8::SIGN {
+        _ if code == fp8.nan_code => QUIET_NAN,
+        finite if finite <= fp8.largest_code => product(magnitude(finite, fp8), scale),
+        next if fp8.has_infinity && next == fp8.largest_code + 1 => f32::INFINITY,
+        _ => QUIET_NAN,
+    };
+    if code & Fp8::SIGN == 0 { magnitude } else { -magnitude }
+}
+
+fn magnitude(code: u8, fp8: Fp8) -> f32 {
+    // The denormals have the same step as the binade above them.
+    let binade = (i32::from(code) >> fp8.mantissa_bits).max(1) - 1;
+    let steps = i32::from(code) - (binade << fp8.mantissa_bits);
+    steps as f32 * power_of_two(fp8.least_exponent + binade - fp8.mantissa_bits)
+}
+
+fn quantize(value: f32, fp8: Fp8) -> u8 {
+    let largest = magnitude(fp8.largest_code, fp8);
+    let value = if value.is_nan() { largest } else { value.clamp(-largest, largest) };
+    let exponent = ((value.abs().to_bits() >> 23) as i32 - 127).max(fp8.least_exponent);
+    let steps = (value.abs() / power_of_two(exponent - fp8.mantissa_bits)).round_ties_even() as i32;
+    // Codes count steps upwards from zero, so rounding up to a power of two carries into the exponent.
+    let code = (((exponent - fp8.least_exponent) << fp8.mantissa_bits) + steps) as u8;
+    let has_sign = value.is_sign_negative() && (code > 0 || fp8.has_negative_zero());
+    if has_sign { code | Fp8::SIGN } else { code }
+}
+
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
+}
