@@ -11,7 +11,7 @@ use crate::error::{Refusal, Result, refuse};
 use crate::export::Access;
 use crate::place::Place;
 use crate::tensor::{Axis, Tensor};
-use crate::{dtype, ids, names, pages};
+use crate::{dtype, ids, rocm_axes};
 
 /// As many as a job takes. Each needs a few small allocations before that, whose failure would abort the process.
 const MOST_LAYERS: usize = 4096;
@@ -163,7 +163,7 @@ impl Cache {
         let format = match &self.form {
             Form::Split { values } => {
                 let mut values = Tensor::anywhere(values[index].bind(py), access)?;
-                pages::fold(self.layout, &mut keys, &mut values)?;
+                rocm_axes::fold(self.layout, &mut keys, &mut values)?;
                 return Layer::split(keys, values, self.order, self.dtype);
             }
             Form::Latent => {
@@ -235,8 +235,8 @@ impl Layer {
             refuse!(
                 Type,
                 "the keys are {} but the values are {}",
-                names::name(dtype),
-                names::name(value_dtype)
+                dtype::name(dtype),
+                dtype::name(value_dtype)
             );
         }
         let (value_shape, value_strides) = geometry(&values, Some(order))?;

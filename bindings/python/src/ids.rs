@@ -10,9 +10,9 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 use pyo3::{Borrowed, intern};
 
+use crate::dtype;
 use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
 use crate::export::{Access, is_tensor};
-use crate::names;
 use crate::tensor::Tensor;
 
 /// An argument that counts something.
@@ -161,7 +161,7 @@ fn from_tensor(tensor: &Tensor) -> Result<Vec<i64>> {
         _ => refuse!(
             Type,
             "expected an int32 or int64 tensor, not {}; smaller or unsigned integers will also do",
-            names::describe(element)
+            dtype::describe(element)
         ),
     };
     let &[axis] = tensor.axes() else {

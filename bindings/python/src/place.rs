@@ -1,6 +1,8 @@
 //! Where a format's elements lie, as strides. They are read off the library's offsets, so no layout is spelled here.
 
-use kvpack::{Format, Half, Layout};
+use kvpack::Format;
+use kvpack::Half;
+use kvpack::Layout;
 
 /// An index of tokens or channels, which adds `index / run * outer + index % run * inner` elements to an address.
 #[derive(Clone, Copy)]

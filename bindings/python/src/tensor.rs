@@ -4,9 +4,9 @@ use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDeviceType};
 use pyo3::prelude::*;
 
+use crate::dtype;
 use crate::error::{Refusal, Result, refuse};
 use crate::export::{Access, Export, Writable, export};
-use crate::{dtype, names};
 
 const MAX_AXES: usize = 5;
 const HOST_MEMORY: [DLDeviceType; 3] = [DLDeviceType::CPU, DLDeviceType::CUDAHOST, DLDeviceType::ROCMHOST];
@@ -59,7 +59,7 @@ impl Tensor {
         }
         let element = export.element.unwrap_or(view.dtype());
         if element.lanes != 1 {
-            return Err(dtype::unsupported(&names::describe(element)));
+            return Err(dtype::unsupported(&dtype::describe(element)));
         }
         let rank = view.ndim();
         if rank > MAX_AXES {

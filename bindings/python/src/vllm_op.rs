@@ -6,11 +6,11 @@ use pyo3::prelude::*;
 use crate::cache::Layer;
 use crate::error::{Result, refuse};
 use crate::export::Access;
-use crate::plans::Recipe;
-use crate::step::Step;
+use crate::job::Step;
+use crate::plan_cache::PlanKey;
 use crate::tensor::Tensor;
 use crate::threads::Threads;
-use crate::{dtype, ids, job, names};
+use crate::{dtype, ids, job};
 
 /// vLLM's names for a cache's type, and the type where it is fp8.
 const KV_CACHE_DTYPES: [(&str, Option<DType>); 6] = [
@@ -61,8 +61,8 @@ pub fn reshape_and_cache(
     // Unlike the `dtype` of a `Cache`, vLLM's name restates only bytes.
     for cache in [&key_cache, &value_cache] {
         let own = dtype::held_by(cache.element(), None)?;
-        if let Some(stated) = stated.filter(|&stated| own != stated && !names::is_bits(own)) {
-            refuse!(Type, "the caches: a tensor of {} cannot hold {stated}", names::python_name(own));
+        if let Some(stated) = stated.filter(|&stated| own != stated && !dtype::is_bits(own)) {
+            refuse!(Type, "the caches: a tensor of {} cannot hold {stated}", dtype::python_name(own));
         }
     }
     let caches = Layer::split(key_cache, value_cache, Order::HeadMajor, stated)
@@ -71,7 +71,7 @@ pub fn reshape_and_cache(
     let packed = caches.format_in(layout).map_err(|refusal| refusal.about("the caches"))?;
 
     let step =
-        Step { source: &source, destination: &caches, format: packed, recipe: Recipe::ReshapeAndCache(cast) };
+        Step { source: &source, destination: &caches, format: packed, key: PlanKey::ReshapeAndCache(cast) };
     job::run(py, &[step], Request::slots(&slots[..tokens]), Threads::OpenMp, None)
 }
 

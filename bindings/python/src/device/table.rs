@@ -6,10 +6,9 @@ use kvpack::offload::Move;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use super::layers::Layers;
-use super::side::Side;
+use super::{Batch, Side};
+use crate::dtype::is_bits;
 use crate::error::{Refusal, Result};
-use crate::names::is_bits;
 use crate::place::Place;
 
 /// The entry of a token that is left alone, and of one that becomes zero.
@@ -41,10 +40,10 @@ pub struct Table<'py> {
 }
 
 impl<'py> Table<'py> {
-    pub fn new(py: Python<'py>, layers: &Layers) -> Result<Option<Self>> {
-        let sides = &layers.sides;
+    pub fn new(py: Python<'py>, batch: &Batch) -> Result<Option<Self>> {
+        let sides = &batch.sides;
         // The kernel's programs run in no order.
-        if layers.may_overwrite_its_source || !sides.iter().all(is_covered) {
+        if batch.may_overwrite_its_source || !sides.iter().all(is_covered) {
             return Ok(None);
         }
         // Only long, consecutive accesses use the link well, so the kernel follows the host's order.
@@ -57,29 +56,29 @@ impl<'py> Table<'py> {
             sizes[0].min(MOST_PLAIN_TOKENS).next_power_of_two()
         };
 
-        let mut scales = layers.all.iter().flat_map(|layer| layer.scales());
-        let treats_alike = layers.rotary.is_none() && scales.all(|[keys, values]| keys == values);
+        let mut scales = batch.layers.iter().flat_map(|layer| layer.scales());
+        let treats_alike = batch.rotary.is_none() && scales.all(|[keys, values]| keys == values);
         let (is_merged, places) = match sides.each_ref().map(|side| side.whole_rows) {
             [Some(from), Some(to)] if treats_alike => (true, [vec![from], vec![to]]),
             _ => (false, sides.each_ref().map(|side| side.places.clone())),
         };
         let mut words = vec![0; 4];
-        let is_aligned = push_records(&mut words, layers, order, &places);
+        let is_aligned = push_records(&mut words, batch, order, &places);
         let rows_at = words.len();
-        push_rows(&mut words, &layers.moves, walks_source, tokens, sizes)?;
+        push_rows(&mut words, &batch.moves, walks_source, tokens, sizes)?;
         let rows = (words.len() - rows_at) / (2 + tokens);
-        let tasks = layers.all.len() * rows * layers.heads;
-        words[..4].copy_from_slice(&[tasks, rows, layers.heads, rows_at].map(|word| word as i64));
+        let tasks = batch.layers.len() * rows * batch.heads;
+        words[..4].copy_from_slice(&[tasks, rows, batch.heads, rows_at].map(|word| word as i64));
 
         let [from, to] = sides.each_ref().map(|side| side.format.dtype());
-        let is_scaled = layers.all.iter().flat_map(|layer| layer.scales()).any(|scales| scales != [1.0; 2]);
+        let is_scaled = batch.layers.iter().flat_map(|layer| layer.scales()).any(|scales| scales != [1.0; 2]);
         let table = Self {
             words: bytes_of(py, words.len(), words.into_iter())?,
             tasks,
             tokens,
             walks_source,
             is_merged,
-            is_whole: !walks_source && layers.slots() == rows * tokens,
+            is_whole: !walks_source && batch.slots() == rows * tokens,
             alignment: if is_aligned { VECTOR } else { sides[walked].format.dtype().size() },
             casts: is_scaled || !(from == to || is_bits(from) || is_bits(to)),
         };
@@ -108,10 +107,10 @@ fn is_covered(side: &Side) -> bool {
 }
 
 /// `order` has the walked side first. Gives whether that side's rows are all aligned for vectors.
-fn push_records(words: &mut Vec<i64>, layers: &Layers, order: [usize; 2], places: &[Vec<Place>; 2]) -> bool {
-    let (sides, mut is_aligned) = (&layers.sides, true);
+fn push_records(words: &mut Vec<i64>, batch: &Batch, order: [usize; 2], places: &[Vec<Place>; 2]) -> bool {
+    let (sides, mut is_aligned) = (&batch.sides, true);
     for (layer, half) in
-        layers.all.iter().flat_map(|layer| (0..places[0].len()).map(move |half| (layer, half)))
+        batch.layers.iter().flat_map(|layer| (0..places[0].len()).map(move |half| (layer, half)))
     {
         let [walked, other] = order.map(|at| {
             let (Place { offset, block, head, tokens, .. }, size) =
@@ -124,7 +123,7 @@ fn push_records(words: &mut Vec<i64>, layers: &Layers, order: [usize; 2], places
         is_aligned &= used.iter().all(|bytes| bytes.is_multiple_of(VECTOR));
         words.extend(walked.into_iter().chain(other).map(|bytes| bytes as i64));
 
-        let heads = sides[0].first_head..sides[0].first_head + layers.heads;
+        let heads = sides[0].first_head..sides[0].first_head + batch.heads;
         words.extend(heads.map(|head| i64::from(layer.factor(half, head).to_bits())));
     }
     is_aligned

@@ -1,15 +1,15 @@
 //! Building plans, and keeping them for the calls that follow.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use kvpack::{Backend, Cast, Format, Plan, Rotary};
 use pyo3::prelude::*;
 
 use crate::cast::Casts;
-use crate::error::{Refusal, Result};
-use crate::message;
+use crate::error::{Refusal, Result, message_of_reshape_and_cache};
 
 /// In units of about 3 KiB, of which a plan takes one for each of its casts.
 const BUDGET: usize = 16_384;
@@ -28,7 +28,7 @@ pub fn plans_built() -> usize {
 }
 
 struct PlanCache {
-    entries: Vec<(Recipe, [Format; 2], Arc<Plan>)>,
+    entries: Vec<(PlanKey, [Format; 2], Arc<Plan>)>,
     last_used: usize,
     weight: usize,
 }
@@ -37,7 +37,7 @@ impl PlanCache {
     const EMPTY: Self = Self { entries: Vec::new(), last_used: 0, weight: 0 };
 
     /// A model's layers come round in order, so the search starts where the last one ended.
-    fn find(&mut self, key: &Recipe, formats: [&Format; 2]) -> Option<Arc<Plan>> {
+    fn find(&mut self, key: &PlanKey, formats: [&Format; 2]) -> Option<Arc<Plan>> {
         self.last_used = (self.last_used..self.entries.len()).chain(0..self.last_used).find(|&at| {
             let (known, known_formats, _) = &self.entries[at];
             known == key && known_formats.each_ref() == formats
@@ -46,7 +46,7 @@ impl PlanCache {
     }
 
     /// When it is full it starts afresh, which costs each plan that is still in use one more build.
-    fn add(&mut self, key: &Recipe, formats: [&Format; 2], plan: &Arc<Plan>) {
+    fn add(&mut self, key: &PlanKey, formats: [&Format; 2], plan: &Arc<Plan>) {
         let weight = key.casts().len().max(LEAST_WEIGHT);
         if weight > BUDGET {
             return;
@@ -61,7 +61,7 @@ impl PlanCache {
 
 /// All that a plan depends on, besides its formats.
 #[derive(Clone, PartialEq)]
-pub enum Recipe {
+pub enum PlanKey {
     Pack,
     Unpack,
     Convert(Options),
@@ -77,7 +77,7 @@ pub struct Options {
     pub backend: Option<Backend>,
 }
 
-impl Recipe {
+impl PlanKey {
     /// For `Pack` and `Unpack` alike, the plain format comes first.
     pub fn plan(&self, formats: [&Format; 2]) -> Result<Arc<Plan>> {
         if let Some(plan) = CACHE.try_lock().ok().and_then(|mut cache| cache.find(self, formats)) {
@@ -108,7 +108,7 @@ impl Recipe {
             Self::ReshapeAndCache(cast) => {
                 Options { casts: cast.map(|cast| [cast].into()), ..Options::default() }
                     .build(from, to)
-                    .map_err(|error| Refusal::worded(&error, message::of_reshape_and_cache))
+                    .map_err(|error| Refusal::worded(&error, message_of_reshape_and_cache))
             }
         }
     }
