@@ -96,6 +96,13 @@ def test_moves_within_one_cache(seed):
     assert torch.equal(case.run([on_device]), case.expected()), case
 
 
+def test_a_device_tensor_may_carry_another_types_bits():
+    numbers, widened = torch.randn(SHAPE).bfloat16(), torch.zeros(SHAPE)
+    state = Cache.fused(on_device(numbers.view(torch.float16)), order="head-major", dtype="bf16")
+    kvpack.convert(state, fused(widened), range(len(numbers)), cast="round")
+    assert torch.equal(widened, numbers.float())
+
+
 def test_layers_may_differ_in_device_and_shape(ways):
     sources = [torch.randn(4, heads, 32, 64) for heads in (2, 1, 2, 2, 1)]
     expected, found = ([torch.zeros_like(layer) for layer in sources] for _ in range(2))
@@ -140,6 +147,21 @@ REFUSALS = {
     "cuda:0: kvpack converts in place only": lambda gpu, _: kvpack.pack(gpu, [0], layout="vec"),
     "layer 1: the tensor is on cuda": lambda gpu, cpu: kvpack.pack([cpu, gpu], [0], layout="vec"),
     "in place only in CPU memory": lambda gpu, _: kvpack.convert(fused(gpu), fused(gpu, "vec"), [0]),
+    "so convert it into another tensor": lambda gpu, _: kvpack.convert(
+        Cache.split(gpu[:, 0], gpu[:, 1], order="head-major"), fused(gpu), [0]
+    ),
+    "two types": lambda gpu, _: kvpack.convert(
+        *(Cache.fused(gpu.view(torch.int16), order="head-major", dtype=it) for it in ("f16", "bf16")),
+        source_slots=[0],
+        slots=[1],
+        cast="round",
+    ),
+    "ambiguous": lambda gpu, cpu: kvpack.convert(
+        fused(cpu), fused(gpu), source_slots=range(-3, 2), destination_blocks=[1, 2], num_tokens=2
+    ),
+    "takes no null block": lambda gpu, cpu: kvpack.convert(
+        fused(cpu), fused(gpu), [1], slots=[0], null_block=(3, 0)
+    ),
     "overlaps": lambda gpu, _: kvpack.convert(fused(gpu[1:]), fused(gpu[:3]), [0]),
     "block 4 is out of range": lambda gpu, cpu: kvpack.convert(fused(gpu), fused(cpu), [0, 4]),
     "rounding cast": lambda gpu, cpu: kvpack.convert(fused(cpu.half()), fused(gpu), [0]),
