@@ -56,7 +56,8 @@ impl<'a> Executor<'a> {
         self.pending = Some(task);
     }
 
-    pub fn finish(mut self) {
+    /// Runs what is left. It only borrows, since moving an executor costs a small job a few percent.
+    pub fn finish(&mut self) {
         self.run_pending(None);
         self.settle();
     }

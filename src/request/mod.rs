@@ -5,7 +5,6 @@ mod list;
 mod moves;
 mod repeats;
 mod tokens;
-mod written;
 
 pub use ids::Id;
 pub(crate) use moves::{Fill, Overlap};
@@ -33,8 +32,6 @@ pub struct Request<'a> {
     /// The source's and the destination's.
     null_blocks: [Option<usize>; 2],
 }
-
-const SIDES: [&str; 2] = ["source", "destination"];
 
 /// How much of one cache has the same bytes in two formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,11 +132,14 @@ impl<'a> Request<'a> {
             return Err(Error::NotInPlace { rule });
         }
         let stated = self.stated_count(shapes)?;
-        let [from, to] = [0, 1].map(|side| {
-            let null = self.null_block(side, &shapes[side]);
-            List::new(self.sides()[side], SIDES[side], &shapes[side], stated, null)
-        });
-        let (from, to) = (from?, to?);
+        let from = List::new(self.sides()[0], "source", &source, stated, self.null_block(0, &source))?;
+        let to = List::new(
+            self.destination,
+            "destination",
+            &destination,
+            stated,
+            self.null_block(1, &destination),
+        )?;
         self.check_shared_null_block(&from, &to, shapes)?;
         self.check_counts(&from, &to)?;
         let moves = Moves::new(from, to, stated.unwrap_or(from.capacity), Overlap::Apart)?;
@@ -189,7 +189,7 @@ impl<'a> Request<'a> {
         let serves_the_other = self.shared_null_block().is_some() && lists_blocks.contains(&true);
         let has_stray_null = |&side: &usize| self.null_blocks[side].is_some() && !lists_blocks[side];
         if let Some(side) = (0..2).rfind(has_stray_null).filter(|_| !serves_the_other) {
-            return Err(Error::NullBlockWithSlots { side: SIDES[side] });
+            return Err(Error::NullBlockWithSlots { side: ["source", "destination"][side] });
         }
         match (listings, self.tokens) {
             ([_, Listing::Slots(_)], Some(tokens)) => Err(Error::TokensWithSlots { tokens }),

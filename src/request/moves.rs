@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::list::List;
+use super::repeats;
 use super::tokens::{Listing, Tokens};
-use super::{repeats, written};
 use crate::{Error, Result};
 
 /// A request that has been checked against a plan, from [`DryRun::add`](crate::offload::DryRun::add).
@@ -70,7 +70,7 @@ pub(crate) struct Fill {
 impl<'a> Moves<'a> {
     /// Both lists must have places for `live` tokens.
     pub(super) fn new(from: List<'a>, to: List<'a>, live: usize, overlap: Overlap) -> Result<Self> {
-        let written = to.blocks().map(|ids| written::positions(&from, &to, ids, live)).transpose()?;
+        let written = to.blocks().map(|ids| repeats::written_positions(&from, &to, ids, live)).transpose()?;
         Ok(Self { from, to, live, written: written.flatten().map(Arc::new), overlap })
     }
 
