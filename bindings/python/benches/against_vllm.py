@@ -67,13 +67,15 @@ class Race:
 
     def run(self, rounds: int) -> Iterator[Row]:
         rounds *= self.more_rounds
-        chosen: dict[str, tuple[str, Run]] = {}
+        # All are checked first, since a timed run may leave nothing for a later check to change.
+        offers: dict[str, Ways] = {}
         for name in self.entrants:
             try:
-                heat = partial(self._times, layers=HEAT_LAYERS, rounds=-(-rounds // 2))
-                chosen[name] = peers.fastest(self._checked(name), heat)
+                offers[name] = self._checked(name)
             except UnavailableError as error:
                 yield {"entrant": name, "skipped": str(error)}
+        heat = partial(self._times, layers=HEAT_LAYERS, rounds=-(-rounds // 2))
+        chosen = {name: peers.fastest(ways, heat) for name, ways in offers.items()}
         times = self._times({name: run for name, (_, run) in chosen.items()}, len(self.layers), rounds)
         moved = len(self.layers) * self.tokens * self.heads * 2 * HEAD_DIM * self.layers[0].element_size()
         for name, time in times.items():
