@@ -23,7 +23,8 @@ pub fn prefetch_near(address: *const u8) {
     let _ = address;
 }
 
-/// Whether this thread may read the time-stamp counter, as the probe and the system's clocks do. Linux can make that fault.
+/// Whether this thread may read the time-stamp counter, as the probe and the system's clocks do. Linux can make that
+/// fault.
 ///
 /// Asking costs a twentieth of packing a block, so each thread asks once.
 pub fn may_read_the_clock() -> bool {

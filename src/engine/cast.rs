@@ -87,7 +87,8 @@ fn of_head<T>(entries: &[[T; 2]], half: Half, head: usize) -> &T {
     &entries.get(head).unwrap_or(&entries[0])[half]
 }
 
-/// The definition of every cast, for one element. An 8-bit source is multiplied by `scale`. A wider one is divided by it, if the result has 8 bits.
+/// The definition of every cast, for one element. An 8-bit source is multiplied by `scale`. A wider one is divided by
+/// it, if the result has 8 bits.
 pub(super) fn cast(bits: u32, from: DType, to: DType, scale: f32) -> u32 {
     let value = match (from, from.fp8()) {
         _ if from == to && scale == 1.0 => return bits,

@@ -374,7 +374,8 @@ impl Executor<'_> {
     #[inline]
     unsafe fn transform(&mut self, tile: &Tile, half: Half, mut rows: Rows) {
         let route = tile.route;
-        // SAFETY: the kernels are the route's, each gets rows of its own type, and a transform's rotary size suits the keys.
+        // SAFETY: the kernels are the route's, each gets rows of its own type, and a transform's rotary size suits the
+        // keys.
         unsafe {
             if let Some(caster) = &route.caster {
                 caster.run(half, tile.source_head, &rows, &mut self.traffic);

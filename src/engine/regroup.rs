@@ -8,8 +8,8 @@
 //!     pack it there, by its schedule
 //! ```
 //!
-//! It takes fused, plain rows of whole cache lines, and a tile with a schedule: [`Swaps::new`] has the rules. The general way
-//! saves every tile of the block to scratch, and then restores them all.
+//! It takes fused, plain rows of whole cache lines, and a tile with a schedule: [`Swaps::new`] has the rules. The
+//! general way saves every tile of the block to scratch, and then restores them all.
 
 use std::sync::Arc;
 

@@ -42,8 +42,8 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// A buffer is short, [too long](crate::Format::elements), misaligned, of another type, or overlaps one that is written; the request does not suit
-    /// the formats; or the scratch cannot be allocated. Nothing has been written.
+    /// A buffer is short, [too long](crate::Format::elements), misaligned, of another type, or overlaps one that is
+    /// written; the request does not suit the formats; or the scratch cannot be allocated. Nothing has been written.
     pub fn run<'a>(
         &self,
         source: impl Into<Buffer<'a>>,

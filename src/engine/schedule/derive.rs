@@ -97,8 +97,8 @@ enum Label {
 
 /// Runs the steps on labelled lanes, which are quarters of cache lines.
 ///
-/// Gives whether each step finds its cell as the source had it, and writes only where nothing is still needed, not even by
-/// itself; and whether in the end the whole destination is written.
+/// Gives whether each step finds its cell as the source had it, and writes only where nothing is still needed, not even
+/// by itself; and whether in the end the whole destination is written.
 pub fn is_correct(geometry: &Geometry, steps: &[Step]) -> bool {
     let original = |cell| geometry.lanes(Memory::Source, cell).map(|lane| Label::Unread(lane as u32));
     let (halves, mut labels) = (Vec::from_iter(geometry.halves()), vec![Label::Free; geometry.lane_count()]);
