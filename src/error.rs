@@ -32,7 +32,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]
 pub enum Error {
-    /// A name is not that of any backend, layout, element type, rotary order or `isa` of vLLM's.
+    /// A name is not that of any backend, layout, element type or rotary order.
     #[error("unknown {kind} {name:?}: expected one of {expected}")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String, expected: String },
@@ -103,6 +103,13 @@ pub enum Error {
     #[non_exhaustive]
     ShapeMismatch { dimension: &'static str, from: usize, to: usize },
 
+    /// The two formats of a plan have different numbers of heads, and it was given no range of them.
+    #[error(
+        "without a head range, the head counts must match, but the source has {from} and the destination {to}"
+    )]
+    #[non_exhaustive]
+    HeadCountMismatch { from: usize, to: usize },
+
     /// A head range is empty or reaches past the cache.
     #[error("heads {start}..{end} are not a non-empty range within the {side}'s {heads} heads")]
     #[non_exhaustive]
@@ -153,6 +160,13 @@ pub enum Error {
     #[non_exhaustive]
     BufferTooShort { side: &'static str, part: &'static str, len: usize, needed: usize },
 
+    /// A buffer is longer than a format whose strides follow from its length, so it may hold a larger cache.
+    #[error(
+        "the {side} has {len} elements, but its format has {needed}, and a longer cache of this form has its elements elsewhere: describe the whole cache, or cut the buffer to length if the rest is no part of it"
+    )]
+    #[non_exhaustive]
+    BufferTooLong { side: &'static str, len: usize, needed: usize },
+
     /// A raw buffer is not aligned for its elements.
     #[error("the {side} at {address:#x} is not aligned to its {alignment}-byte elements")]
     #[non_exhaustive]
@@ -164,6 +178,11 @@ pub enum Error {
     )]
     #[non_exhaustive]
     OverlappingBuffers { layer: usize, other: usize },
+
+    /// A job was given more layers than any model has.
+    #[error("a job takes at most {limit} layers: run the rest as another")]
+    #[non_exhaustive]
+    TooManyLayers { limit: usize },
 
     /// Two views interleave with unrelated strides, and comparing them would take too long.
     #[error(
@@ -216,13 +235,20 @@ pub enum Error {
     #[non_exhaustive]
     AmbiguousTokens { tokens: usize, repeated: usize, block: usize },
 
-    /// One null block was given for both caches, and it is all that one of them lists.
+    /// A token count cuts short a list of slots that skips some, so it may or may not have counted those.
     #[error(
-        "the {side} lists only block {}, which is the null block, so nothing would move: say which cache has a null block",
+        "the count of {tokens} tokens is ambiguous, since it would drop some of {slots} source slots, among which are negative ones: leave the count out, and list only the tokens that are kept or written"
+    )]
+    #[non_exhaustive]
+    TokensWithSkippedSlots { tokens: usize, slots: usize },
+
+    /// One null block was given for both caches, but one of them seems to hold tokens there.
+    #[error(
+        "the {side} lists {what} block {}, which is the null block of both caches: say which cache has a null block",
         block.cast_signed()
     )]
     #[non_exhaustive]
-    AmbiguousNullBlock { side: &'static str, block: usize },
+    AmbiguousNullBlock { side: &'static str, what: &'static str, block: usize },
 
     /// A slot is past the end of the cache.
     #[error("slot {slot} of token {token} is out of range: the {side} has {slots} slots")]
@@ -239,26 +265,17 @@ pub enum Error {
     #[non_exhaustive]
     TokensWithSlots { tokens: usize },
 
-    /// A slot mapping was given a null block.
-    #[error("a slot mapping lists no blocks, so it takes no null block: make the slots to skip negative")]
+    /// A side that lists no blocks was given a null block.
+    #[error(
+        "the {side} lists no blocks, so it takes no null block: give it none, and make the slots to skip negative"
+    )]
     #[non_exhaustive]
-    NullBlockWithSlots {},
+    NullBlockWithSlots { side: &'static str },
 
     /// The working memory of a call could not be allocated.
     #[error("cannot allocate {bytes} bytes for {purpose}")]
     #[non_exhaustive]
     OutOfMemory { bytes: usize, purpose: &'static str },
-}
-
-/// The `dimension` of a mismatch that a head range would settle.
-pub(crate) const HEAD_COUNTS: &str = "without a head range, the head counts";
-/// The `reason` for which a backend is not available until it is enabled.
-pub(crate) const NOT_ASKED: &str = "the process has not asked Linux for permission to use AMX";
-
-/// Makes room in a list whose length the caller chooses, since a failed allocation would abort the process.
-pub(crate) fn reserve<T>(list: &mut Vec<T>, more: usize, purpose: &'static str) -> Result<()> {
-    let bytes = list.len().saturating_add(more).saturating_mul(size_of::<T>());
-    list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes, purpose })
 }
 
 fn range_of_ids(side: &str, block: usize, blocks: usize) -> String {

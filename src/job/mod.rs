@@ -1,19 +1,14 @@
 //! Running plans: checking memory and requests, and walking the tiles.
 
 mod buffer;
-#[cfg(feature = "rayon")]
-mod claims;
-mod dry_run;
-mod layer;
 mod layers;
-mod occupied;
 mod piece;
 #[cfg(feature = "rayon")]
 mod threads;
 mod walk;
 
 pub use buffer::{Buffer, BufferMut};
-pub use dry_run::DryRun;
+pub use layers::DryRun;
 pub use piece::Piece;
 
 use crate::Result;
@@ -21,22 +16,20 @@ use crate::engine::Scratch;
 use crate::plan::Plan;
 use crate::request::Request;
 use buffer::Memory;
-use layer::Layer;
-use layers::Layers;
-use piece::Shared;
+use layers::{Layer, Layers};
+use piece::SharedJob;
 
 impl Plan {
     /// Converts the requested blocks of `cache` where they lie, or moves tokens within it.
     ///
     /// Where the request's two sides differ, every token is read before any is written. That needs formats in which each
-    /// tile has the same bytes and, if a side is by slots, the same order.
+    /// tile has the same bytes and, if a side is by slots, the same order and element type.
     ///
     /// A typed slice is checked against the source's element type.
     ///
     /// # Errors
     ///
-    /// As for [`run`](Self::run), or the plan [cannot run in place](Self::can_run_in_place), or the formats do
-    /// not allow such a move.
+    /// As for [`run`](Self::run), or the formats do not take the same memory, or do not allow such a move.
     pub fn run_in_place<'a>(
         &self,
         cache: impl Into<BufferMut<'a>>,
@@ -49,8 +42,8 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// A buffer is short, misaligned, of another type, or overlaps one that is written; the request does not suit
-    /// the formats; or the scratch cannot be allocated. Nothing has been written.
+    /// A buffer is short, [too long](crate::Format::elements), misaligned, of another type, or overlaps one that is
+    /// written; the request does not suit the formats; or the scratch cannot be allocated. Nothing has been written.
     pub fn run<'a>(
         &self,
         source: impl Into<Buffer<'a>>,
@@ -106,7 +99,7 @@ impl<'a> Job<'a> {
     ///
     /// # Errors
     ///
-    /// As for that call, or the memory overlaps another layer's. The job is then as it was.
+    /// As for that call, or the memory overlaps another layer's, or the job has 4,096 layers. The job is then as it was.
     pub fn add_in_place(&mut self, plan: &'a Plan, cache: impl Into<BufferMut<'a>>) -> Result<()> {
         self.add_layer(plan, None, cache.into().0)
     }
@@ -115,7 +108,8 @@ impl<'a> Job<'a> {
     ///
     /// # Errors
     ///
-    /// As for that call, or memory that one layer writes overlaps another's. The job is then as it was.
+    /// As for that call, or memory that one layer writes overlaps another's, or the job has 4,096 layers. The job
+    /// is then as it was.
     pub fn add(
         &mut self,
         plan: &'a Plan,
@@ -136,7 +130,7 @@ impl<'a> Job<'a> {
     /// There is at least one piece, and fewer than `at_most` where the job is too small to gain from more.
     #[must_use = "the job is not done until every piece has run"]
     pub fn split(self, at_most: usize) -> Vec<Piece<'a>> {
-        piece::split(Shared::new(self.layers.all, self.scratch), at_most)
+        piece::split(SharedJob::new(self.layers.all, self.scratch), at_most)
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {

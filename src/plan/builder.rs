@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::cast::Casts;
 use super::{Cast, Heads, Plan, in_place};
-use crate::engine::Change;
+use crate::engine::Transform;
 use crate::format::{Format, Rotary, Shape};
 use crate::select::Backend;
 use crate::tuning::Stores;
@@ -31,6 +31,7 @@ pub struct PlanBuilder {
     rotary: Option<(Rotary, Option<usize>)>,
     backend: Option<Backend>,
     stores: Stores,
+    forced_prefetching: Option<bool>,
 }
 
 impl PlanBuilder {
@@ -43,6 +44,7 @@ impl PlanBuilder {
             rotary: None,
             backend: None,
             stores: Stores::Auto,
+            forced_prefetching: None,
         }
     }
 
@@ -60,7 +62,7 @@ impl PlanBuilder {
     ///
     /// Layers whose scales differ each take a plan of their own.
     pub fn cast_by_head(self, casts: impl IntoIterator<Item = Cast>) -> Self {
-        Self { casts: Casts::by_head(casts), ..self }
+        Self { casts: Casts::ByHead(casts.into_iter().collect()), ..self }
     }
 
     /// Reorders the first `channels` of each key, or all of them. At most 1,024 may rotate.
@@ -76,6 +78,12 @@ impl PlanBuilder {
     /// Chooses how the destination is written.
     pub fn stores(self, stores: Stores) -> Self {
         Self { stores, ..self }
+    }
+
+    /// For kvpack's own tests, which must take both paths wherever their data happens to lie.
+    #[doc(hidden)]
+    pub fn force_prefetching(self, prefetches: bool) -> Self {
+        Self { forced_prefetching: Some(prefetches), ..self }
     }
 
     /// Checks the formats and options against each other, and picks the kernels.
@@ -95,7 +103,7 @@ impl PlanBuilder {
             }
         }
         let heads = Heads::new(self.heads, a.heads, b.heads)?;
-        let change = Change {
+        let transform = Transform {
             scales: self.casts.scales(self.from.dtype(), self.to.dtype(), a.heads)?,
             rotary: self
                 .rotary
@@ -106,7 +114,8 @@ impl PlanBuilder {
             Some(forced) => forced,
             None => Backend::selected()?.backend,
         };
-        let route = backend.route(self.from, self.to, change)?;
+        let mut route = backend.route(self.from, self.to, transform)?;
+        route.forced_prefetching = self.forced_prefetching;
         Ok(Plan {
             in_place: in_place::unit(&route, heads),
             route,

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::error::HEAD_COUNTS;
 use crate::{Error, Result};
 
 /// The KV heads that `rank` holds when a model's `heads` are shared out over `ranks` tensor-parallel ranks.
 ///
-/// With more ranks than heads, neighbouring ranks hold the same head.
+/// With more ranks than heads, neighbouring ranks hold the same head, as in vLLM. SGLang's CPU backend pads with
+/// heads of zeros instead.
 ///
 /// ```
 /// assert_eq!(kvpack::heads_of_rank(8, 2, 1)?, 4..8);
@@ -51,7 +51,7 @@ impl Heads {
     ) -> Result<Self> {
         let Some((range, to)) = chosen else {
             if source != destination {
-                return Err(Error::ShapeMismatch { dimension: HEAD_COUNTS, from: source, to: destination });
+                return Err(Error::HeadCountMismatch { from: source, to: destination });
             }
             return Ok(Self { from: 0, to: 0, count: source });
         };

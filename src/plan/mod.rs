@@ -12,7 +12,7 @@ pub(crate) use in_place::Unit;
 
 use crate::engine::Route;
 use crate::format::{Format, Layout, Region};
-use crate::request::{Moves, Request, Shared};
+use crate::request::{Moves, Preserved, Request};
 use crate::select::Backend;
 use crate::tuning::Stores;
 use crate::{Error, Result};
@@ -83,44 +83,22 @@ impl Plan {
         self.backend
     }
 
-    /// Whether [`run_in_place`](Self::run_in_place) accepts this plan. If not, its error names the rule.
-    ///
-    /// ```
-    /// # use kvpack::*;
-    /// let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
-    /// let fused = Format::fused(DType::F16, shape, Order::TokenMajor)?;
-    /// assert!(Plan::pack(fused, Layout::Vec)?.can_run_in_place());
-    /// let split = Format::split(DType::F16, shape, Order::HeadMajor)?;
-    /// assert!(!Plan::builder(fused, split).build()?.can_run_in_place());
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn can_run_in_place(&self) -> bool {
-        self.in_place.is_ok()
-    }
-
-    /// Checks a request between two caches, and gives which tokens go where. Running a plan does this by itself.
-    ///
-    /// # Errors
-    ///
-    /// The request does not suit the formats.
-    pub fn resolve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Moves<'a>> {
-        self.moves(&request.into(), None)
-    }
-
-    /// The same, or with this plan's unit in place.
+    /// Checks a request between two caches or, given this plan's unit in place, within one.
     pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
-        let shared = in_place.map(|unit| match unit {
-            Unit::Block(_) => Shared::Blocks,
-            Unit::Tile if self.source().same_places(self.destination()) => Shared::Elements,
-            Unit::Tile => Shared::Tiles,
+        let (from, to) = (self.source(), self.destination());
+        let keeps_its_type = from.dtype() == to.dtype() || !self.route.transform.casts();
+        let preserved = in_place.map(|unit| match unit {
+            Unit::Block(_) => Preserved::Blocks,
+            Unit::Tile if from.same_places(to) && keeps_its_type => Preserved::Elements,
+            Unit::Tile => Preserved::Tiles,
         });
-        request.resolve([self.source().shape(), self.destination().shape()], shared)
+        request.resolve([from.shape(), to.shape()], preserved)
     }
 
     /// Whether both write the same bytes, whatever their backends.
     pub(crate) fn writes_as(&self, other: &Self) -> bool {
         let [a, b] =
-            [self, other].map(|plan| (plan.source(), plan.destination(), plan.heads, &plan.route.change));
+            [self, other].map(|plan| (plan.source(), plan.destination(), plan.heads, &plan.route.transform));
         a == b
     }
 }

@@ -5,18 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::list::List;
+use super::repeats;
 use super::tokens::{Listing, Tokens};
-use super::{repeats, written};
-use crate::error::reserve;
 use crate::{Error, Result};
 
-/// A request that has been checked against a plan, from [`Plan::resolve`](crate::Plan::resolve). It needs no buffers.
+/// A request that has been checked against a plan, from [`DryRun::add`](crate::offload::DryRun::add).
 ///
 /// ```
 /// # use kvpack::*;
 /// # let shape = Shape { blocks: 4, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
 /// # let plan = Plan::pack(Format::fused(DType::F16, shape, Order::HeadMajor)?, Layout::Vec)?;
-/// let moves = plan.resolve(Request::mapped(&[1], &[2]).with_tokens(50))?.to_vec()?;
+/// let mut dry_run = offload::DryRun::new(Request::mapped(&[1], &[2]).with_tokens(50));
+/// let moves = dry_run.add(&plan, Some(&[0..1 << 20]), &[1 << 20..2 << 20])?.expect("a new layer").to_vec()?;
 /// let moves = Vec::from_iter(moves.iter().map(|run| (run.source, run.destination, run.len)));
 /// assert_eq!(moves, [(Some(64), 128, 50), (None, 178, 14)]);
 /// # Ok::<(), Error>(())
@@ -70,7 +70,7 @@ pub(crate) struct Fill {
 impl<'a> Moves<'a> {
     /// Both lists must have places for `live` tokens.
     pub(super) fn new(from: List<'a>, to: List<'a>, live: usize, overlap: Overlap) -> Result<Self> {
-        let written = to.blocks().map(|ids| written::positions(&from, &to, ids, live)).transpose()?;
+        let written = to.blocks().map(|ids| repeats::written_positions(&from, &to, ids, live)).transpose()?;
         Ok(Self { from, to, live, written: written.flatten().map(Arc::new), overlap })
     }
 
@@ -98,8 +98,7 @@ impl<'a> Moves<'a> {
                 .map(|(block, tokens)| (Some(block * self.from.block_size + tokens.start), tokens.len()));
             let mut destination = block * self.to.block_size + tokens.start;
             for (source, len) in sources.chain([(None, tokens.len() - live)]).filter(|&(_, len)| len > 0) {
-                reserve(&mut moves, 1, LISTING)?;
-                moves.push(Move { source, destination, len });
+                push(&mut moves, Move { source, destination, len })?;
                 destination += len;
             }
         }
@@ -181,26 +180,30 @@ impl<'a> Moves<'a> {
     }
 }
 
-const LISTING: &str = "listing a request's moves";
+fn no_memory<T>(len: usize) -> Error {
+    Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()), purpose: "listing a request's moves" }
+}
+
+/// There may be a move for each of the request's tokens, and a failed allocation would abort the process.
+fn push(moves: &mut Vec<Move>, new: Move) -> Result<()> {
+    moves.try_reserve(1).map_err(|_| no_memory::<Move>(moves.len() + 1))?;
+    moves.push(new);
+    Ok(())
+}
 
 /// What is left of moves by slots, where the last write to a slot wins.
 fn last_writes(moves: &[Move]) -> Result<Vec<Move>> {
     let (mut kept, mut later) = (Vec::<Move>::new(), HashSet::new());
     let slots: usize = moves.iter().map(|run| run.len).sum();
-    let bytes = slots.saturating_mul(size_of::<usize>());
-    later.try_reserve(slots).map_err(|_| Error::OutOfMemory { bytes, purpose: LISTING })?;
+    later.try_reserve(slots).map_err(|_| no_memory::<usize>(slots))?;
     for run in moves.iter().rev() {
         let mut end = run.len;
         while end > 0 {
             let len = (0..end).rev().take_while(|at| later.insert(run.destination + at)).count();
             let start = end - len;
             if len > 0 {
-                reserve(&mut kept, 1, LISTING)?;
-                kept.push(Move {
-                    source: run.source.map(|slot| slot + start),
-                    destination: run.destination + start,
-                    len,
-                });
+                let source = run.source.map(|slot| slot + start);
+                push(&mut kept, Move { source, destination: run.destination + start, len })?;
             }
             // The slot before these is written again later.
             end = start.saturating_sub(1);

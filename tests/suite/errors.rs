@@ -1,9 +1,10 @@
 //! Every error: what causes it, what its message names, and that nothing was written.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ptr;
+use std::{ptr, slice};
 
 use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32, I8};
+use kvpack::offload::DryRun;
 use kvpack::{
     Backend, Buffer, BufferMut, Cast, Error, ErrorKind, Format, Half, Job, Layout, Order, Plan, Rotary,
     Shape, Strides, half, heads_of_rank,
@@ -43,7 +44,7 @@ fn errors_have_kinds() {
     assert_eq!(kinds(in_place()), [ErrorKind::Plan].into());
     assert_eq!(kinds(requests()), HashSet::from([ErrorKind::Request, ErrorKind::OutOfRange]));
     assert_eq!(kinds(buffers()), [ErrorKind::Buffer, ErrorKind::Memory].into());
-    assert_eq!(refusal(|case| case.source.shape.heads = 4).kind(), ErrorKind::HeadCount);
+    assert_eq!(refusal(|case| case.source.shape.heads = 4).kind(), ErrorKind::Plan);
     assert_eq!(refusal(|case| case.source.shape.key_dim = 32).kind(), ErrorKind::Plan);
     assert_eq!(refusal(|case| case.heads = Some((1..3, 0))).kind(), ErrorKind::HeadRange);
     assert_eq!(refusal(|case| case.source.dtype = F16).kind(), ErrorKind::Cast);
@@ -69,7 +70,12 @@ fn refusal(change: impl FnOnce(&mut Case)) -> Error {
 fn settings() -> Vec<Row> {
     let foreign = if cfg!(target_arch = "aarch64") { Backend::Avx2 } else { Backend::Neon };
     let forced = Plan::builder(format(), format()).backend(foreign).build();
+    let (plan, mut dry_run) = (Plan::pack(format(), Layout::Vec).unwrap(), DryRun::new(&[0]));
+    let mut add =
+        |at: usize| dry_run.add(&plan, None, slice::from_ref(&(at << 16..(at + 1) << 16))).map(drop);
+    (0..4096).try_for_each(&mut add).unwrap();
     vec![
+        (add(4096).unwrap_err(), "TooManyLayers", "at most 4096 layers"),
         ("amx2".parse::<Layout>().unwrap_err(), "UnknownName", "\"amx2\": expected one of plain, vec"),
         (forced.unwrap_err(), "BackendUnavailable", foreign.name()),
         (heads_of_rank(8, 3, 1).unwrap_err(), "InvalidRank", "rank 1 of 3 on 8 heads"),
@@ -143,7 +149,7 @@ fn plans() -> Vec<Row> {
         (refusal(|case| case.source.shape.value_dim = 32), "ShapeMismatch", "value_dim"),
         (refusal(|case| case.source.shape.value_dim = 0), "EmptyDimension", "value_dim is 0"),
         (Layout::read_by_vllm(F8E4M3, F8E4M3, SHAPE).unwrap_err(), "InvalidModelType", "fp8-e4m3"),
-        (refusal(|case| case.source.shape.heads = 4), "ShapeMismatch", "head range"),
+        (refusal(|case| case.source.shape.heads = 4), "HeadCountMismatch", "head range"),
         (heads(1..3, 0), "HeadsOutOfRange", "heads 1..3 are not a non-empty range within the source's 2"),
         (heads(0..2, 1), "HeadsOutOfRange", "destination's 2"),
         (heads(1..1, 0), "HeadsOutOfRange", "1..1"),
@@ -235,6 +241,13 @@ fn in_place() -> Vec<Row> {
         ),
         row(|case| case.target = Target::Slots(vec![0]), "must list its source's slots"),
         row(|case| case.target = Target::Between(List::Slots(vec![1]), List::Slots(vec![0])), "two orders"),
+        row(
+            |case| {
+                (case.destination, case.cast) = (Cache { dtype: F16, ..case.source }, Some(Cast::Round));
+                case.target = Target::Between(List::Slots(vec![0]), List::Slots(vec![1]));
+            },
+            "two types",
+        ),
     ]
 }
 
@@ -250,7 +263,21 @@ fn requests() -> Vec<Row> {
     };
     let slots = |slots, tokens| refusal(|case| (case.target, case.tokens) = (Target::Slots(slots), tokens));
     let between = |from, to| refusal(|case| case.target = Target::Between(from, to));
+    let with_nulls = |null_blocks| {
+        let target = Target::Between(List::Blocks(vec![1]), List::Slots(vec![0, 1, 16, 17]));
+        refusal(|case| (case.target, case.null_blocks) = (target, null_blocks))
+    };
+    let appended = |slots: std::ops::Range<i64>, tokens| {
+        let target = Target::Between(List::Slots(slots.collect()), List::Blocks(vec![1, 2]));
+        refusal(|case| (case.target, case.tokens) = (target, Some(tokens)))
+    };
     vec![
+        (with_nulls([None, Some(0)]), "NullBlockWithSlots", "the destination lists no blocks"),
+        (with_nulls([Some(3), Some(0)]), "NullBlockWithSlots", "the destination lists no blocks"),
+        (with_nulls([Some(0); 2]), "AmbiguousNullBlock", "the destination lists a slot of block 0"),
+        (appended(-3..2, 2), "TokensWithSkippedSlots", "2 tokens is ambiguous"),
+        (appended(-1..3, 3), "TokensWithSkippedSlots", "4 source slots"),
+        (appended(-3..0, 0), "TokensWithSkippedSlots", "leave the count out"),
         (mapped(&[0, 4], &[0, 1], None), "BlockOutOfRange", "block 4 is out of range: the source has 4"),
         (mapped(&[0, 1], &[0, 4], None), "BlockOutOfRange", "the destination has 4"),
         (in_place(&[0, 1, isize::MAX as usize], None), "BlockOutOfRange", "the cache has 4"),
@@ -337,6 +364,8 @@ fn buffers() -> Vec<Row> {
         ]
     };
     let starved = with_heap_limit(1000, || plan.run_in_place(&mut memory, &[0]));
+    let hundred = Format::fused(Bf16, Shape::unpaged(100, 2, 16), Order::HeadMajor).unwrap();
+    let longer = Plan::pack(hundred, Layout::Vec).unwrap().run_in_place(&mut memory[..120 * 64], &[0]);
     assert!(memory == original);
     vec![
         (starved.unwrap_err(), "OutOfMemory", "1024 bytes for scratch"),
@@ -348,6 +377,7 @@ fn buffers() -> Vec<Row> {
             "source has 4095 elements, but its format needs 4096",
         ),
         (refusal(|case| case.shortfalls = [0, 1]), "BufferTooShort", "destination has 4095"),
+        (longer.unwrap_err(), "BufferTooLong", "cache has 7680 elements, but its format has 6400"),
         (misaligned.unwrap_err(), "Misaligned", "2-byte"),
         (source_in_destination.unwrap_err(), "OverlappingBuffers", "layer 0"),
         (keys_in_values.unwrap_err(), "OverlappingBuffers", "layer 0"),

@@ -7,19 +7,20 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::{Refusal, Result, refuse, with_room};
+use crate::error::{Refusal, Result, refuse};
 use crate::export::Access;
+use crate::place::Place;
 use crate::tensor::{Axis, Tensor};
-use crate::{dtype, ids, names, pages};
+use crate::{dtype, ids, rocm_axes};
 
-/// A thousand times a large model's. Each takes a few small allocations, whose failure would abort the process.
-const MOST_LAYERS: usize = 1 << 17;
+/// As many as a job takes. Each needs a few small allocations before that, whose failure would abort the process.
+const MOST_LAYERS: usize = 4096;
 
 /// Says what one tensor, or a list with one for each layer, holds. It is an argument for `convert`.
 ///
 /// `order` names the axes: "head-major" is [blocks, heads, block_size, dim] and "token-major" is
 /// [blocks, block_size, heads, dim]. A tensor without the blocks axis is one block, with id 0.
-/// `dtype` says what an integer tensor holds: a float's bits, or with "int8" numbers.
+/// `dtype` says what a tensor's bits stand for, if not its own type: any float of their size, or "int8" numbers.
 /// The tensors are checked each time that they are used.
 #[pyclass(frozen, module = "kvpack")]
 pub struct Cache {
@@ -41,6 +42,8 @@ pub struct Layer {
     pub format: Format,
     keys: Tensor,
     values: Option<Tensor>,
+    /// The format's one buffer, if that holds both tensors.
+    joined: Option<*mut [u8]>,
 }
 
 #[pymethods]
@@ -128,7 +131,10 @@ impl Cache {
             "head-major" => Order::HeadMajor,
             "token-major" if layout == Layout::Plain => Order::TokenMajor,
             "token-major" => {
-                refuse!(Value, "a packed cache is head-major: view it as [blocks, heads, block_size, dim]")
+                refuse!(
+                    Value,
+                    "a packed cache is head-major: reshape it to [blocks, heads, block_size, dim], and say so in order"
+                )
             }
             _ => refuse!(Value, "unknown order {order:?}: expected \"head-major\" or \"token-major\""),
         };
@@ -141,7 +147,7 @@ impl Cache {
 
     /// Takes hold of every layer's memory. `name` is the argument's, for errors.
     pub fn open(&self, py: Python<'_>, name: &str, access: Access) -> Result<Vec<Layer>> {
-        let mut layers = with_room(self.len(), "the layers")?;
+        let mut layers = Vec::with_capacity(self.len());
         for index in 0..self.len() {
             let about = |refusal: Refusal| refusal.about(name).in_layer(index, self.len());
             layers.push(self.open_plain(py, index, access).map_err(about)?);
@@ -157,7 +163,7 @@ impl Cache {
         let format = match &self.form {
             Form::Split { values } => {
                 let mut values = Tensor::anywhere(values[index].bind(py), access)?;
-                pages::fold(self.layout, &mut keys, &mut values)?;
+                rocm_axes::fold(self.layout, &mut keys, &mut values)?;
                 return Layer::split(keys, values, self.order, self.dtype);
             }
             Form::Latent => {
@@ -172,7 +178,7 @@ impl Cache {
                 Format::strided(dtype, shape, strides, Strides { offset: shape.key_dim, ..strides })?
             }
         };
-        Ok(Layer { format, keys, values: None })
+        Ok(Layer { format, keys, values: None, joined: None })
     }
 }
 
@@ -216,7 +222,7 @@ fn geometry(tensor: &Tensor, order: Option<Order>) -> Result<(Shape, Strides)> {
 }
 
 impl Layer {
-    /// A plain layer of two tensors. `stated` is what they hold, if they are integers.
+    /// A plain layer of two tensors. `stated` is what they hold, if not their own type.
     pub fn split(keys: Tensor, values: Tensor, order: Order, stated: Option<DType>) -> Result<Self> {
         if keys.device() != values.device() {
             let [of_keys, of_values] = [&keys, &values].map(|tensor| tensor.device().unwrap_or("cpu"));
@@ -229,8 +235,8 @@ impl Layer {
             refuse!(
                 Type,
                 "the keys are {} but the values are {}",
-                names::name(dtype),
-                names::name(value_dtype)
+                dtype::name(dtype),
+                dtype::name(value_dtype)
             );
         }
         let (value_shape, value_strides) = geometry(&values, Some(order))?;
@@ -243,7 +249,7 @@ impl Layer {
         }
         let shape = Shape { value_dim: value_shape.key_dim, ..shape };
         let format = Format::separate_strided(dtype, shape, strides, value_strides)?;
-        Ok(Self { format, keys, values: Some(values) })
+        Ok(Self { format, keys, values: Some(values), joined: None })
     }
 
     /// The same memory in `layout`, such that `tensor[block, head]` is still that block's and head's tile.
@@ -279,12 +285,16 @@ impl Layer {
 
     /// The one or two buffers of the format.
     pub fn memory(&self) -> (*mut [u8], Option<*mut [u8]>) {
-        (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes))
+        match self.joined {
+            Some(both) => (both, None),
+            None => (self.keys.bytes(), self.values.as_ref().map(Tensor::bytes)),
+        }
     }
 
     /// The addresses of those.
     pub fn addresses(&self) -> Vec<Range<usize>> {
-        let bytes = [&self.keys].into_iter().chain(&self.values).map(Tensor::bytes);
+        let (keys, values) = self.memory();
+        let bytes = [keys].into_iter().chain(values);
         bytes.map(|bytes| bytes.addr()..bytes.addr().saturating_add(bytes.len())).collect()
     }
 
@@ -294,7 +304,39 @@ impl Layer {
     }
 
     pub fn starts(&self) -> (*mut u8, Option<*mut u8>) {
-        (self.keys.start(), self.values.as_ref().map(Tensor::start))
+        let (keys, values) = self.memory();
+        (keys.cast(), values.map(<*mut _>::cast))
+    }
+
+    pub fn lowest_address(&self) -> *mut u8 {
+        let [keys, values] = self.tensors().map(Tensor::start);
+        keys.min(values)
+    }
+
+    /// Describes keys and values that interleave, as in [blocks, 2, ...], as one buffer. Only then can they trade bytes.
+    pub fn join(&mut self) -> Result<()> {
+        let (spans, start, dtype) = (self.addresses(), self.lowest_address(), self.format.dtype());
+        let [keys, values] = &spans[..] else { return Ok(()) };
+        let (are_apart, distance) =
+            (keys.end < values.start || values.end < keys.start, keys.start.abs_diff(values.start));
+        if are_apart || !distance.is_multiple_of(dtype.size()) {
+            return Ok(());
+        }
+        let places = Place::all(&self.format.with_layout(Layout::Plain)?);
+        let [key_strides, value_strides] = [0, 1].map(|half| {
+            let Place { block, head, tokens, .. } = places[half];
+            Strides {
+                offset: (spans[half].start - start.addr()) / dtype.size(),
+                block,
+                head,
+                token: tokens.outer,
+            }
+        });
+        let plain = Format::strided(dtype, self.format.shape(), key_strides, value_strides)?;
+        self.format = plain.with_layout(self.format.layout())?;
+        self.joined =
+            Some(std::ptr::slice_from_raw_parts_mut(start, keys.end.max(values.end) - start.addr()));
+        Ok(())
     }
 }
 
@@ -312,7 +354,7 @@ fn split_row(shape: Shape, key_dim: Option<usize>) -> Result<Shape> {
 }
 
 /// The items of a list or tuple; anything else is one layer.
-pub fn list(layers: &Bound<'_, PyAny>) -> Result<Vec<Py<PyAny>>> {
+fn list(layers: &Bound<'_, PyAny>) -> Result<Vec<Py<PyAny>>> {
     if let Ok(list) = layers.cast::<PyList>() {
         limited(list.iter())
     } else if let Ok(tuple) = layers.cast::<PyTuple>() {
@@ -326,7 +368,5 @@ fn limited<'py>(layers: impl ExactSizeIterator<Item = Bound<'py, PyAny>>) -> Res
     if layers.len() > MOST_LAYERS {
         refuse!(Value, "there are {} layers, but a call takes at most {MOST_LAYERS}", layers.len());
     }
-    let mut all = with_room(layers.len(), "the layers")?;
-    all.extend(layers.map(Bound::unbind));
-    Ok(all)
+    Ok(layers.map(Bound::unbind).collect())
 }

@@ -1,15 +1,14 @@
 //! The `cast` argument, whose scales may differ by layer and head.
 
-use std::ffi::CString;
+use std::fmt;
 use std::sync::Arc;
 
 use kvpack::Cast;
-use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::{Borrowed, IntoPyObjectExt, intern};
 
-use crate::error::{Result, refuse, repr, type_name, with_room};
-use crate::scale::Scale;
+use crate::error::{Result, refuse, repr, type_name};
 
 macro_rules! scaled_casts {
     ($($(#[$doc:meta])* $name:ident)*) => {
@@ -17,19 +16,16 @@ macro_rules! scaled_casts {
             $(#[$doc])*
             ///
             /// A scale is a number, or an array of shape [heads], [1, heads], [layers, heads] or [layers, 1], by the
-            /// source's heads.
+            /// source's heads. One scale serves both the keys and the values, and none means 1.
             #[pyclass(frozen, module = "kvpack")]
             pub struct $name([Scale; 2]);
 
             #[pymethods]
             impl $name {
                 #[new]
-                #[pyo3(
-                    signature = (key_scale=Scale::ONE, value_scale=Scale::ONE),
-                    text_signature = "(key_scale=1.0, value_scale=1.0)"
-                )]
-                fn new(key_scale: Scale, value_scale: Scale) -> Self {
-                    Self([key_scale, value_scale])
+                #[pyo3(signature = (key_scale=None, value_scale=None))]
+                fn new(key_scale: Option<Scale>, value_scale: Option<Scale>) -> Result<Self> {
+                    both_scales(key_scale, value_scale).map(Self)
                 }
 
                 #[getter]
@@ -66,8 +62,19 @@ scaled_casts! {
     Rescale
 }
 
+fn both_scales(keys: Option<Scale>, values: Option<Scale>) -> Result<[Scale; 2]> {
+    match (keys, values) {
+        (Some(keys), Some(values)) => Ok([keys, values]),
+        (Some(both), None) => Ok([both.clone(), both]),
+        (None, None) => Ok([Scale::ONE; 2]),
+        (None, Some(_)) => {
+            refuse!(Type, "value_scale needs key_scale too, which is 1 to leave the keys unscaled")
+        }
+    }
+}
+
 /// One cast for all of a layer's heads, or one for each.
-pub type Casts = Arc<Vec<Cast>>;
+pub type Casts = Arc<[Cast]>;
 
 /// The key scale and the value scale of a cast, which are 1 if it has none.
 pub fn scales(cast: &Cast) -> [f32; 2] {
@@ -109,21 +116,7 @@ impl<'a> Argument<'a> {
     pub fn of_layer(&self, layer: Layer) -> Result<Casts> {
         let (keys, values) = (layer.row(NAMES[0], &self.scales[0])?, layer.row(NAMES[1], &self.scales[1])?);
         let len = keys.len().max(values.len());
-        let mut casts = with_room(len, "the scales of each head")?;
-        casts.extend((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])));
-        Ok(Arc::new(casts))
-    }
-
-    /// Warns of a flat list that has fitted each layer's heads, but may have been meant for the layers.
-    pub fn warn_if_ambiguous(&self, py: Python<'_>, layers: usize) -> PyResult<()> {
-        let is_ambiguous = |scale: &Scale| matches!(scale, Scale::ByHead(row) if row.len() == layers);
-        let Some(half) = self.scales.iter().position(is_ambiguous) else { return Ok(()) };
-        let message = format!(
-            "{} is a flat list of {layers} scales, and there are as many layers as heads. It is read by head. For a \
-             scale for each layer give it the shape [layers, 1], and for one for each head [1, heads].",
-            NAMES[half]
-        );
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 1)
+        Ok((0..len).map(|head| (self.cast)(keys[head % keys.len()], values[head % values.len()])).collect())
     }
 }
 
@@ -133,6 +126,11 @@ impl Layer {
         let Self { index, count, heads } = self;
         let shape = match *scale {
             Scale::Number(ref number) => return Ok(std::slice::from_ref(number)),
+            Scale::ByHead(ref row) if row.len() == count => refuse!(
+                Value,
+                "{name} is a flat list of as many scales as there are layers ({count}): give it the shape [layers, 1] \
+                 for a scale for each layer, or [1, heads] for one for each head"
+            ),
             Scale::ByHead(ref row) if row.len() == heads => return Ok(row),
             Scale::ByHead(ref row) => vec![row.len()],
             Scale::ByLayer { ref numbers, columns } => match numbers.len() / columns {
@@ -147,5 +145,90 @@ impl Layer {
             "{name} has shape {shape:?}, but the source has {count} layer(s) of {heads} head(s): expected a number, \
              [{heads}], [1, {heads}], [{count}, {heads}] or [{count}, 1]"
         )
+    }
+}
+
+/// NumPy's limit. It also ends a list that holds itself.
+const MOST_AXES: usize = 64;
+/// Sixty times what a large model has in all its layers and heads.
+const MOST_NUMBERS: usize = 1 << 20;
+
+/// A copy, so that a cast stays as it was made.
+#[derive(Clone)]
+enum Scale {
+    Number(f32),
+    ByHead(Vec<f32>),
+    /// One or more rows of `columns`.
+    ByLayer {
+        numbers: Vec<f32>,
+        columns: usize,
+    },
+}
+
+impl Scale {
+    const ONE: Self = Self::Number(1.0);
+
+    /// A float, or lists of them.
+    fn to_python<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Number(number) => number.into_bound_py_any(py),
+            Self::ByHead(row) => row.into_bound_py_any(py),
+            Self::ByLayer { numbers, columns } => {
+                PyList::new(py, numbers.chunks(*columns)).map(Bound::into_any)
+            }
+        }
+    }
+}
+
+impl FromPyObject<'_, '_> for Scale {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let mut numbers = Vec::new();
+        let shape = flatten(&object, MOST_AXES, &mut numbers)?;
+        match (&shape[..], &numbers[..]) {
+            ([] | [_] | [_, _], &[number]) => Ok(Self::Number(number)),
+            ([_], [_, ..]) => Ok(Self::ByHead(numbers)),
+            (&[_, columns], [_, ..]) => Ok(Self::ByLayer { numbers, columns }),
+            _ => refuse!(
+                Value,
+                "a scale has shape {shape:?}: expected a number, [heads], [1, heads], [layers, heads] or [layers, 1]"
+            ),
+        }
+    }
+}
+
+/// Appends the numbers, and gives their shape.
+fn flatten(object: &Bound<'_, PyAny>, axes: usize, numbers: &mut Vec<f32>) -> Result<Vec<usize>> {
+    // This reads an array of any library, type and device.
+    let listed =
+        object.getattr_opt(intern!(object.py(), "tolist"))?.map(|method| method.call0()).transpose()?;
+    let object = listed.as_ref().unwrap_or(object);
+    if axes == 0 || !(object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()) {
+        if numbers.len() == MOST_NUMBERS {
+            refuse!(Value, "a scale has at most {MOST_NUMBERS} numbers");
+        }
+        numbers.push(object.extract()?);
+        return Ok(Vec::new());
+    }
+    let (mut len, mut first) = (0, None);
+    for item in object.try_iter()? {
+        let shape = flatten(&item?, axes - 1, numbers)?;
+        let first = first.get_or_insert_with(|| shape.clone());
+        if shape != *first {
+            refuse!(Value, "a scale is ragged: its items have the shapes {first:?} and {shape:?}");
+        }
+        len += 1;
+    }
+    Ok([vec![len], first.unwrap_or_default()].concat())
+}
+
+impl fmt::Display for Scale {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number:?}"),
+            Self::ByHead(row) => write!(f, "{row:?}"),
+            Self::ByLayer { numbers, columns } => f.debug_list().entries(numbers.chunks(*columns)).finish(),
+        }
     }
 }

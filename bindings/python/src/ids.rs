@@ -3,16 +3,16 @@
 use std::fmt::Display;
 
 use dlpark::ffi::DLDataTypeCode;
-use kvpack::Request;
+use kvpack::{Request, Shape};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 use pyo3::{Borrowed, intern};
 
+use crate::dtype;
 use crate::error::{Refusal, Result, is_native_refusal, refuse, type_name};
 use crate::export::{Access, is_tensor};
-use crate::names;
 use crate::tensor::Tensor;
 
 /// An argument that counts something.
@@ -25,14 +25,60 @@ pub fn optional_count(name: &str, object: Option<&Bound<'_, PyAny>>) -> Result<O
     object.map(|object| count(name, object)).transpose()
 }
 
-/// Block ids or slots.
-pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
-    first(name, object, usize::MAX)
+/// Block ids or slots. They are read before the caches are opened, since reading them can run the caller's code.
+pub enum Ids {
+    Listed(Vec<i64>),
+    /// A `range` costs its caller nothing however long it is, so it is checked before it is written out.
+    Range {
+        name: &'static str,
+        first: i64,
+        last: i64,
+        len: usize,
+    },
 }
 
-/// The first `most` of them, or all if there are fewer.
-pub fn first(name: &str, object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
-    integers(object, most).map_err(|refusal| refusal.about(name))
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Blocks,
+    Slots,
+}
+
+impl Ids {
+    pub fn new(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let read = || match object.cast_exact::<PyRange>().map(|range| range.len()) {
+            Ok(Ok(len @ 2..)) => {
+                let at = |position| integer(&object.get_item(position)?, Refusal::Index);
+                Ok(Self::Range { name, first: at(0)?, last: at(-1)?, len })
+            }
+            _ => integers(object).map(Self::Listed),
+        };
+        read().map_err(|refusal| refusal.about(name))
+    }
+
+    /// The list, unless it is a range that plainly leaves caches of these shapes. The library makes the exact check.
+    pub fn within(self, shapes: impl Iterator<Item = Shape>, unit: Unit) -> Result<Vec<i64>> {
+        let (name, first, last, len) = match self {
+            Self::Listed(ids) => return Ok(ids),
+            Self::Range { name, first, last, len } => (name, i128::from(first), i128::from(last), len),
+        };
+        let (noun, end) = match unit {
+            Unit::Blocks => ("block", shapes.map(|shape| shape.blocks).min()),
+            Unit::Slots => ("slot", shapes.map(|shape| shape.blocks * shape.block_size).min()),
+        };
+        let (step, highest) = ((last - first) / (len as i128 - 1), first.max(last));
+        // One id past the end may be the null block.
+        if let Some(end) = end.filter(|&end| highest - step.abs() >= end as i128) {
+            refuse!(Index, "{name}: {noun} {highest} is out of range: the cache has {end} {noun}s");
+        }
+        let mut ids = room_for(len).map_err(|refusal| refusal.about(name))?;
+        ids.extend((0..len).map(|position| (first + position as i128 * step) as i64));
+        Ok(ids)
+    }
+}
+
+/// Block ids or slots, which the caller does not bound.
+pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
+    integers(object).map_err(|refusal| refusal.about(name))
 }
 
 /// The source's null block and the destination's, from a pair or from one id for both.
@@ -64,12 +110,9 @@ pub fn qualify(
 }
 
 /// Always a copy, so that neither another thread nor the job's own writes can change what was checked.
-fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
+fn integers(object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
     if let Ok(list) = object.cast_exact::<PyList>() {
-        return collect(
-            list.len().min(most),
-            list.iter().take(most).map(|item| integer(&item, Refusal::Index)),
-        );
+        return collect(list.len(), list.iter().map(|item| integer(&item, Refusal::Index)));
     }
     // A failed attribute look-up costs as much as all the checks of a tensor.
     let is_builtin = object.is_instance_of::<PyList>()
@@ -80,7 +123,7 @@ fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
         if tensor.device().is_some() {
             tensor = Tensor::new(&object.call_method0("cpu")?, Access::Read)?;
         }
-        return from_tensor(&tensor, most);
+        return from_tensor(&tensor);
     }
     let is_text = object.is_instance_of::<PyString>()
         || object.is_instance_of::<PyBytes>()
@@ -88,12 +131,12 @@ fn integers(object: &Bound<'_, PyAny>, most: usize) -> Result<Vec<i64>> {
     if !is_builtin && (is_text || !is_sequence(object)?) {
         refuse!(Type, "expected a sequence or a tensor of integers, not {}", type_name(object)?);
     }
-    let items = object.try_iter()?.take(most).map(|item| integer(&item?, Refusal::Index));
+    let items = object.try_iter()?.map(|item| integer(&item?, Refusal::Index));
     let len = match object.len() {
         Err(error) if is_overflow(object.py(), &error) => usize::MAX,
         len => len?,
     };
-    collect(len.min(most), items)
+    collect(len, items)
 }
 
 /// A cast to `PySequence` would swallow what the test raises.
@@ -103,7 +146,7 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// The tensor must be from [`Tensor::new`].
-fn from_tensor(tensor: &Tensor, most: usize) -> Result<Vec<i64>> {
+fn from_tensor(tensor: &Tensor) -> Result<Vec<i64>> {
     assert!(tensor.device().is_none());
     let element = tensor.element();
     let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
@@ -118,13 +161,13 @@ fn from_tensor(tensor: &Tensor, most: usize) -> Result<Vec<i64>> {
         _ => refuse!(
             Type,
             "expected an int32 or int64 tensor, not {}; smaller or unsigned integers will also do",
-            names::describe(element)
+            dtype::describe(element)
         ),
     };
     let &[axis] = tensor.axes() else {
         refuse!(Value, "expected a tensor with one axis, not {}", tensor.axes().len());
     };
-    let len = axis.len.min(most);
+    let len = axis.len;
     // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
     collect(len, (0..len).map(|position| unsafe { read(tensor.start(), position as isize * axis.stride) }))
 }
@@ -139,13 +182,21 @@ unsafe fn read<T: TryInto<i64> + Display + Copy>(start: *const u8, offset: isize
 }
 
 /// A `range` or a broadcast tensor can be longer than memory, and a failed allocation would abort.
-fn collect<T>(len: usize, items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut all = Vec::new();
-    let too_many = |_| Refusal::Value("there are too many to hold in memory".to_owned());
-    all.try_reserve_exact(len).map_err(too_many)?;
+fn room_for(len: usize) -> Result<Vec<i64>> {
+    let mut ids = Vec::new();
+    ids.try_reserve_exact(len).map_err(|_| too_many())?;
+    Ok(ids)
+}
+
+fn too_many() -> Refusal {
+    Refusal::Value("there are too many to hold in memory".to_owned())
+}
+
+fn collect(len: usize, items: impl Iterator<Item = Result<i64>>) -> Result<Vec<i64>> {
+    let mut all = room_for(len)?;
     for item in items {
         // A sequence may yield more than its length.
-        all.try_reserve(1).map_err(too_many)?;
+        all.try_reserve(1).map_err(|_| too_many())?;
         all.push(item?);
     }
     Ok(all)

@@ -69,6 +69,8 @@ pub(crate) fn draw_any(choices: &mut Choices) -> Case {
 }
 
 fn draw(choices: &mut Choices, family: Family) -> Case {
+    // First, so that a fuzzer's short inputs take both paths too.
+    let prefetches = choices.one_in(2);
     let mut case = match family {
         Family::Blocks | Family::Slots | Family::Between => out_of_place(choices, family),
         Family::InPlace | Family::Within => in_place(choices, family),
@@ -85,6 +87,7 @@ fn draw(choices: &mut Choices, family: Family) -> Case {
     let pieces = choices.within(0..=5);
     Case {
         stores: choices.pick(&[Stores::Auto, Stores::Cached, Stores::Streaming, Stores::Streaming]),
+        prefetches,
         layers: choices.pick(&[1, 1, 1, 1, 2, 3]),
         runner: choices.pick(&[Runner::Plan, Runner::Job, Runner::Pieces(pieces)]),
         placements: [(); 2].map(|()| placement(choices)),
@@ -122,14 +125,14 @@ fn in_place(choices: &mut Choices, family: Family) -> Case {
     let (dtypes, cast) = dtypes(choices, true);
     let shape = caches::shape(choices);
     let source = caches::any(choices, dtypes[0], shape, 2);
-    // Tokens move only between tiles that have the same bytes, and by slots only if those are in one order.
+    // Tokens move only between tiles that have the same bytes, and by slots only in one order and type.
     let by_slots = family == Family::Within && !choices.one_in(3);
     let layout = match family {
         Family::Within if by_slots || !caches::is_head_major(&source) => source.layout,
         _ if caches::has_dense_tiles(&source) => caches::layout(choices, source, 1),
         _ => Layout::Plain,
     };
-    let destination = Cache { dtype: dtypes[1], layout, ..source };
+    let destination = Cache { dtype: dtypes[usize::from(!by_slots)], layout, ..source };
 
     // A token-major block is head-major once packed, so its heads cannot move one at a time.
     let tiles_stay =
