@@ -66,10 +66,7 @@ def of_attention(
 
 def of_bytes(sources: list[Any], theirs: slice, destinations: list[Any], ours: slice) -> Move:
     """A part of each page of recurrent state."""
-    sides = (
-        [_bytes(page)[..., theirs] for page in sources],
-        [_bytes(page)[..., ours] for page in destinations],
-    )
+    sides = [_bytes(it)[..., theirs] for it in sources], [_bytes(it)[..., ours] for it in destinations]
     return Move(*sides, (kvpack.Cache.latent, kvpack.Cache.latent))
 
 

@@ -25,9 +25,8 @@ def describe(config: Any, kv_cache_config: Any, caches: dict[str, Any], pushes: 
         names = [it for it in group.layers if not getattr(modules[it], "kv_sharing_target_layer_name", None)]
         groups.append(group._replace(layers={name: group.layers[name] for name in names}))
     specs = {name: spec for group in groups for name, spec in group.layers.items()}
-    recurrent = {name: spec for name, spec in specs.items() if hasattr(spec, "shapes")}
     states, matrices = {}, {}
-    for name, spec in recurrent.items():
+    for name, spec in (each for each in specs.items() if hasattr(each[1], "shapes")):
         order = None
         if _is_plain_gdn(modules[name], spec, caches[name]):
             page = caches[name].view(torch.uint8).view(len(caches[name]), -1)

@@ -36,7 +36,10 @@ def _measure(layer: Any, cache: Any, model_dtype: Any) -> LayerFormat:
     backend = layer.get_attn_backend().get_name()
     found = LayerFormat(backend, str(cache.dtype).removeprefix("torch."), UNKNOWN, cache.shape[1], (0, 0))
     try:
-        heads, dims = _geometry(layer)
+        if hasattr(layer, "kv_lora_rank"):
+            heads, dims = 1, (layer.kv_lora_rank, layer.qk_rope_head_dim)
+        else:
+            heads, dims = layer.num_kv_heads, (layer.head_size, layer.head_size_v)
         scales = _scales(layer, heads) if cache.element_size() == 1 else [()]
         named = torch.float8_e5m2 if "e5m2" in layer.kv_cache_dtype else current_platform.fp8_dtype()
         dtype = str(named).removeprefix("torch.") if "fp8" in layer.kv_cache_dtype else found.dtype
@@ -58,12 +61,6 @@ def _measure(layer: Any, cache: Any, model_dtype: Any) -> LayerFormat:
         logger.debug("kvpack cannot have %s write a block: %r", backend, error)
         return found._replace(layout=UNMEASURED)
     return found
-
-
-def _geometry(layer: Any) -> tuple[int, tuple[int, int]]:
-    if hasattr(layer, "kv_lora_rank"):
-        return 1, (layer.kv_lora_rank, layer.qk_rope_head_dim)
-    return layer.num_kv_heads, (layer.head_size, layer.head_size_v)
 
 
 def _scales(layer: Any, heads: int) -> list[_Scales]:

@@ -30,7 +30,7 @@ def install(mode: str) -> None:
         replace_method(loader, "initialize_model", _initialize_model)
         factory = pkgutil.resolve_name(_FACTORY)
         replace_method(factory, "get_connector_class", functools.partial(_choose, mode))
-        replace_method(factory, "get_connector_class_by_name", _by_name)
+        replace_method(factory, "get_connector_class_by_name", lambda ask, it: _extended.get(it) or ask(it))
 
 
 def _choose(mode: str, stock: Any, config: Any) -> type:
@@ -59,10 +59,6 @@ def _initialize_model(stock: Any, *, vllm_config: Any, **options: Any) -> Any:
     if any(is_a(each, "NixlWorker") for each, _ in _connectors(transfer)):
         model.watch(vllm_config, options.get("model_config") or vllm_config.model_config, module)
     return module
-
-
-def _by_name(stock: Any, connector_name: str) -> Any:
-    return _extended.get(connector_name) or stock(connector_name)
 
 
 @functools.cache

@@ -84,14 +84,11 @@ def fill_with_kvpack(nixl: Any, own: LocalCache) -> dict[str, LayerFormat]:
     def set_copy(stock: Any, copy: Any) -> None:
         stock(lambda *args: save(*args[:-1]) if args[-1] == "d2h" else copy(*args))
 
-    try:
-        if layout != "plain":
-            _check_that_it_can_pack(own, nixl.host_buffer_kv_cache_layout)
-        with fixes.compiling_unwatched():  # this checks the caches, and compiles the kernel
-            for group in own.groups:
-                save({name: caches[name] for name in group.layers}, buffers, [NULL], [NULL])
-    except (TypeError, ValueError) as error:
-        raise BadSetting(f"kvpack cannot fill the host buffer in layout {layout}: {error}") from error
+    if layout != "plain" and (why := _why_it_cannot_pack(own, nixl.host_buffer_kv_cache_layout)):
+        raise BadSetting(f"kvpack_send_layout is {layout!r}, but {why}")
+    with fixes.compiling_unwatched():  # this checks the caches, and compiles the kernel
+        for group in own.groups:
+            save({name: caches[name] for name in group.layers}, buffers, [NULL], [NULL])
     replace_method(nixl, "set_host_xfer_buffer_ops", set_copy)
     why = failure or "the direct kernel does not cover these caches"
     way = f"staged, since {why}" if _device.taken["staged"] > staged_before else "direct"
@@ -102,14 +99,13 @@ def fill_with_kvpack(nixl: Any, own: LocalCache) -> dict[str, LayerFormat]:
     return {name: it if layout == "plain" else it._replace(layout=layout) for name, it in own.layers.items()}
 
 
-def _check_that_it_can_pack(own: LocalCache, order: str) -> None:
-    if own.pushes:
-        raise ValueError("the connector pushes")
-    if order != "LBHNC":
-        raise ValueError(f"the host buffer is {order}, and packed blocks need LBHNC")
+def _why_it_cannot_pack(own: LocalCache, order: str) -> str | None:
     for name, each in own.layers.items():
         if each.layout != "plain" or each.dims[0] != each.dims[1]:
-            raise ValueError(f"{each.backend} does not hold {name} as plain rows of like keys and values")
+            return f"{each.backend} does not hold {name} as plain rows of like keys and values"
+    if own.pushes:
+        return "the connector pushes"
+    return None if order == "LBHNC" else f"the host buffer is {order}, and packed blocks need LBHNC"
 
 
 def _allocate(own: LocalCache, pages: dict[str, Any], order: str) -> tuple[dict[str, Any], OwnBuffer | None]:
@@ -138,15 +134,15 @@ def _allocate(own: LocalCache, pages: dict[str, Any], order: str) -> tuple[dict[
 
 def _map(size: int, own: LocalCache) -> tuple[Any, OwnBuffer | None]:
     _check_the_room(size, size)
-    try:
-        shared = OwnBuffer(size) if own.settings.same_host and not own.pushes else None
-    except OSError as error:
-        shared = None
-        logger.info("kvpack cannot share the host buffer (%s): see kernel.shmmax and kernel.shmall", error)
+    shared = None
+    if own.settings.same_host and not own.pushes:
+        try:
+            shared = OwnBuffer(size)
+            logger.info("kvpack shares the host buffer with this user's decoders on this host")
+        except OSError as error:
+            logger.info("kvpack cannot share the host buffer (%s): see kernel.shmmax and shmall", error)
     memory = shared.memory if shared else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if shared:
-        logger.info("kvpack shares the host buffer with this user's decoders on this host")
-    else:
+    if not shared:
         memory.madvise(mmap.MADV_DONTDUMP)  # it holds users' prompts
     pages = torch.frombuffer(memory, dtype=torch.uint8)[:: mmap.PAGESIZE]
     for start in range(0, len(pages), _PIECE_PAGES):  # while other ranks take theirs

@@ -96,21 +96,21 @@ class Pull:
     def _read(self, stock: Any, request: str, transfer: Any) -> Any:
         """vLLM calls this again after a handshake."""
         nixl, receiver, remote = self._nixl, self._receiver, transfer.remote
-        conversion = receiver.peers.get(remote.engine_id)
-        shared = conversion if isinstance(conversion, SameHostConversion) else None
-        if shared and remote.engine_id in nixl._remote_agents and shared.let_go_if_ended():
+        known = receiver.peers.get(remote.engine_id) if remote.engine_id in nixl._remote_agents else None
+        if isinstance(known, SameHostConversion) and known.let_go_if_ended():
             nixl._cleanup_remote_engine(remote.engine_id, log_eviction=False)  # another may now have its id
         if remote.engine_id not in nixl._remote_agents:
             return nixl._background_nixl_handshake(request, remote.engine_id, transfer)
         if request not in receiver.loads:  # it only tells a GPU that is left to vLLM to free its blocks
-            return None if conversion else stock(request, transfer)
+            return None if receiver.peers[remote.engine_id] else stock(request, transfer)
         load = receiver.start(request)
-        if receiver.own.pairs_blocks and not (load.refusal or shared):
+        is_shared = isinstance(load.conversion, SameHostConversion)
+        if receiver.own.pairs_blocks and not (load.refusal or is_shared):
             with receiver.failing_alone(load):  # up to 0.33 vLLM would pair unlike blocks wrongly
                 remote.block_ids, remote.num_tokens = load.conversion.pairing.peer_blocks(load)
         if load.refusal:
             _fail(nixl, request)
-        elif shared:
+        elif is_shared:
             del nixl._recving_metadata[request]
             self._in_shared_memory.add(request)
         else:
