@@ -1,20 +1,22 @@
 """The time to the first token after a hand-off from a real GPU, and the stall in another request's stream."""
 
 import contextlib
+import ctypes.util
 import itertools
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import requests
 from client import answer_of, decode, prefill
-from fleet import GPU_PYTHON, Spec, on_a_gpu
+from fleet import GPU_PYTHON, Fleet, Spec, on_a_gpu
 from models import random_prompt
-from timing import cpu_name, milliseconds, preload_tcmalloc, run
 
 MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
 OPTIONS = {"model": MODEL, "max_tokens": 9216, "chunk": 2048, "cache_mib": 3072, "is_timed": True}
@@ -25,6 +27,22 @@ MODES = {
     "kvpack through NIXL": {"settings": (("kvpack_same_host", False),)},
     "kvpack on one host": {},
 }
+
+
+def preload_tcmalloc():
+    """vLLM's CPU builds bundle it, and vLLM's own copies and packer are much slower without."""
+    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+    os.environ["LD_PRELOAD"] = tcmalloc or sys.exit("vLLM at its best needs tcmalloc: libtcmalloc-minimal4")
+
+
+def milliseconds(seconds):
+    return f"{statistics.median(seconds) * 1e3:.0f} ({min(seconds) * 1e3:.0f})"
+
+
+def cpu_name():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = dict(reversed([map(str.strip, line.split(":", 1)) for line in lines if ":" in line]))
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def first_token(source, decoder, tokens):
@@ -130,7 +148,7 @@ def main(fleet):
     print(f"Milliseconds: median (least) of {ROUNDS}.")
     print("| tokens | servers | the GPU alone | prefill | decode | first token | usual gap | longest gap |")
     for length, name in itertools.product(LENGTHS, pairs):
-        columns = (milliseconds(each, digits=0) for each in zip(*records[length, name], strict=True))
+        columns = (milliseconds(each) for each in zip(*records[length, name], strict=True))
         print("|", " | ".join([str(length), name, *columns]), "|")
     print(f"The very first hand-off, of {LENGTHS[-1]} tokens and with the handshake: {'; '.join(firsts)}.")
 
@@ -142,4 +160,8 @@ def main(fleet):
 
 
 if __name__ == "__main__":
-    run(main)
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Fleet(lambda name: Path(tempfile.mkdtemp(name, dir=logs))) as fleet,
+    ):
+        main(fleet)

@@ -55,7 +55,6 @@ def register_on_a_cpu():
     else:
         witness.watch("convert")
         witness.watch_the_ledger()
-    witness.time_the_worker()
 
     # The connector pins every server's main thread to the machine's last core, which on two cores is also
     # the only other OpenMP thread's. A bound server is still pinned, to its first core.
