@@ -22,7 +22,7 @@ impl Transform {
         !self.scales.is_empty()
     }
 
-    pub(super) fn only_moves(&self) -> bool {
+    pub fn only_moves(&self) -> bool {
         !self.casts() && self.rotary.is_none()
     }
 

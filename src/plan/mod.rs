@@ -86,10 +86,9 @@ impl Plan {
     /// Checks a request between two caches or, given this plan's unit in place, within one.
     pub(crate) fn moves<'a>(&self, request: &Request<'a>, in_place: Option<&Unit>) -> Result<Moves<'a>> {
         let (from, to) = (self.source(), self.destination());
-        let keeps_its_type = from.dtype() == to.dtype() || !self.route.transform.casts();
         let preserved = in_place.map(|unit| match unit {
             Unit::Block(_) => Preserved::Blocks,
-            Unit::Tile if from.same_places(to) && keeps_its_type => Preserved::Elements,
+            Unit::Tile if from.same_places(to) && self.route.transform.only_moves() => Preserved::Elements,
             Unit::Tile => Preserved::Tiles,
         });
         request.resolve([from.shape(), to.shape()], preserved)

@@ -39,7 +39,7 @@ pub(crate) enum Preserved {
     /// Each block of the larger size.
     Blocks,
     Tiles,
-    /// Each element keeps its place and its type.
+    /// Each element keeps its place and its bits.
     Elements,
 }
 
@@ -177,7 +177,7 @@ impl<'a> Request<'a> {
             ),
             (Preserved::Elements, ..) | (_, Listing::Blocks(_), Listing::Blocks(_)) => None,
             _ => Some(
-                "tokens move by slots only if both formats have one layout and one element type, or a block would be left in two orders or two types",
+                "tokens move by slots only with no change of layout, element type, scale or rotary order, or a block would be left in two orders or two types: convert whole blocks",
             ),
         }
     }

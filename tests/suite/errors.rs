@@ -248,6 +248,13 @@ fn in_place() -> Vec<Row> {
             },
             "two types",
         ),
+        row(
+            |case| {
+                (case.destination, case.rotary) = (case.source, Some((Rotary::ToInterleaved, None)));
+                case.target = Target::Between(List::Slots(vec![0]), List::Slots(vec![1]));
+            },
+            "rotary order",
+        ),
     ]
 }
 

@@ -65,6 +65,11 @@ scaled_casts! {
 fn both_scales(keys: Option<Scale>, values: Option<Scale>) -> Result<[Scale; 2]> {
     match (keys, values) {
         (Some(keys), Some(values)) => Ok([keys, values]),
+        (Some(Scale::ByHead(pair)), None) if pair.len() == 2 => refuse!(
+            Value,
+            "a lone pair of scales is ambiguous: give two arguments for the keys and the values, or the shape \
+             [1, heads] or [layers, 1]"
+        ),
         (Some(both), None) => Ok([both.clone(), both]),
         (None, None) => Ok([Scale::ONE; 2]),
         (None, Some(_)) => {

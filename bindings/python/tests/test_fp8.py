@@ -110,6 +110,8 @@ def test_one_scale_serves_the_keys_and_the_values():
         assert converted(source, dtype, how).ravel().tolist() == [expected, expected]
     with pytest.raises(TypeError, match="value_scale needs key_scale"):
         Quantize(value_scale=2)
+    with pytest.raises(ValueError, match="give two arguments"):
+        Dequantize((0.1, 0.2))
 
 
 def test_a_flat_list_as_long_as_the_layers_is_refused():
@@ -117,7 +119,7 @@ def test_a_flat_list_as_long_as_the_layers_is_refused():
 
     def scaled(scales):
         result = np.zeros(source.shape, np.float32)
-        kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales))
+        kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales, scales))
         return result[:, 0, :, 0, 0].tolist()
 
     with pytest.raises(ValueError, match=r"\[layers, 1\].*\[1, heads\]"):

@@ -171,6 +171,9 @@ REFUSALS = {
     "two types": lambda: convert(
         same := zeros(), same.view(BF16), blocks=None, source_slots=[0], slots=[1], cast="round"
     ),
+    "scale or rotary order": lambda: convert(
+        *[zeros(FP8)] * 2, blocks=None, source_slots=[0], slots=[1], cast=kvpack.Rescale(2)
+    ),
     'layout="plain"': lambda: kvpack.pack(zeros(), [0], layout="plain"),
     "(float32)": lambda: kvpack.pack(zeros(np.float32), [0], layout="amx"),
     "hold 32-bit integers": lambda: kvpack.pack(zeros(np.int32), [0], layout="amx"),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use kvpack::{DType, Shape};
+use kvpack::{Cast, DType, Shape};
 
 use crate::oracle::{Broken, require};
 use crate::{Case, List, Target};
@@ -36,7 +36,12 @@ pub(crate) fn moves(case: &Case) -> Result<Vec<Move>, Broken> {
     let keeps_blocks_whole = !case.in_place || lists_blocks == [true; 2];
     let is_retyped = case.source.dtype != case.destination.dtype
         && ![case.source.dtype, case.destination.dtype].contains(&DType::Bits8);
-    require(keeps_blocks_whole || !is_retyped, "a block would be left in two types")?;
+    let casts = if case.head_casts.is_empty() { case.cast.as_slice() } else { &case.head_casts };
+    let keeps_scales = casts
+        .iter()
+        .all(|cast| matches!(cast, Cast::Round | Cast::Rescale { key_scale: 1.0, value_scale: 1.0 }));
+    let keeps_elements = !is_retyped && keeps_scales && case.rotary.is_none();
+    require(keeps_blocks_whole || keeps_elements, "a block would be left mixed")?;
 
     // Where tokens stay, the ids are those of the larger blocks.
     let stays = matches!((&source, &destination), (List::Blocks(a), List::Blocks(b)) if a == b);

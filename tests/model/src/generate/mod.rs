@@ -81,7 +81,8 @@ fn draw(choices: &mut Choices, family: Family) -> Case {
         case.head_casts = (0..shape.heads).map(|_| rescaled(choices, cast)).collect();
     }
     let can_rotate = shape.key_dim > 1 && (shape.value_dim > 0 || shape.key_dim.is_multiple_of(2));
-    case.rotary = (can_rotate && choices.one_in(5)).then(|| rotary(choices, shape));
+    let moves_by_slots = case.in_place && matches!(case.target, Target::Between(..));
+    case.rotary = (can_rotate && !moves_by_slots && choices.one_in(5)).then(|| rotary(choices, shape));
     requests::leave_gaps(choices, &mut case);
     let seed = choices.within(0..=255) as u8;
     let pieces = choices.within(0..=5);
@@ -125,7 +126,7 @@ fn in_place(choices: &mut Choices, family: Family) -> Case {
     let (dtypes, cast) = dtypes(choices, true);
     let shape = caches::shape(choices);
     let source = caches::any(choices, dtypes[0], shape, 2);
-    // Tokens move only between tiles that have the same bytes, and by slots only in one order and type.
+    // Tokens move only between tiles that have the same bytes, and by slots only as they are.
     let by_slots = family == Family::Within && !choices.one_in(3);
     let layout = match family {
         Family::Within if by_slots || !caches::is_head_major(&source) => source.layout,
@@ -146,6 +147,7 @@ fn in_place(choices: &mut Choices, family: Family) -> Case {
         Family::Within => requests::mapped(choices, shape, shape),
         _ => requests::listed(choices, shape),
     };
+    let cast = cast.filter(|_| !by_slots);
     Case { in_place: true, heads, cast, tokens, ..Case::new(source, destination, target) }
 }
 
