@@ -88,18 +88,19 @@ def a_list_that_starts_with_a_longer_prompt(source, server):
 
 
 @pytest.mark.parametrize(
-    ("case", "reason", "count"),
+    ("case", "labels", "count"),
     [
-        (a_retry, "expired", 1),
-        (a_ticket_after_its_lease, "expired", 1),
-        (siblings_that_do_not_fit, "expired", 2),
-        (a_list_of_prompts, "other_prompt", 1),
-        (a_list_that_starts_with_a_longer_prompt, "length", 1),
+        (a_retry, {"reason": "expired"}, 1),
+        (a_ticket_after_its_lease, {"reason": "expired"}, 1),
+        (siblings_that_do_not_fit, {"reason": "expired"}, 2),
+        # The reason depends on whether the ticket's own prompt has read it before the other one arrives.
+        (a_list_of_prompts, {}, 1),
+        (a_list_that_starts_with_a_longer_prompt, {}, 1),
     ],
 )
-def test_no_answer_comes_from_another_prompt(pairs, case, reason, count):
+def test_no_answer_comes_from_another_prompt(pairs, case, labels, count):
     stock, (source, server) = pairs
-    before = server.metric("kvpack_unused_tickets_total", reason=reason)
+    before = server.metric("kvpack_unused_tickets_total", **labels)
     (wrong, expected), (right, _) = case(*stock), case(source, server)
     print(f"\nstock vLLM: {wrong}\nkvpack:     {right}")
     # From 0.35 vLLM fails a read after the lease.
@@ -107,7 +108,7 @@ def test_no_answer_comes_from_another_prompt(pairs, case, reason, count):
     assert wrong != expected
     assert wrong or may_fail
     assert right == expected
-    server.wait_until(lambda: server.metric("kvpack_unused_tickets_total", reason=reason) == before + count)
+    server.wait_for_metric(before + count, "kvpack_unused_tickets_total", **labels)
 
 
 def test_every_sample_reads_a_fresh_ticket(pairs):
