@@ -64,17 +64,23 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
         if !may_read_the_clock() {
             return true;
         }
-        // The first reading is dropped, since it is slowed by whatever ran before.
-        // SAFETY: every x86-64 CPU has these instructions, and the caller vouches for the loads.
-        let [_, start, loaded, reloaded] = std::array::from_fn(|step| unsafe {
-            for address in addresses.into_iter().filter(|_| step > 1) {
-                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) address.expose_provenance() as u64, options(readonly, nostack));
+        // The first reading is dropped, since it is slowed by whatever ran before. It also fetches the loop's code:
+        // unrolled, a miss on that during the reload would make cold data seem near.
+        let near = (&raw const addresses).cast::<u8>();
+        let (loads, mut times) = ([[near; 2], [near; 2], addresses, addresses], [0; 4]);
+        for step in 0..opaque(4) {
+            // SAFETY: every x86-64 CPU has these instructions. The caller vouches for its addresses, and the other
+            // is on the stack.
+            unsafe {
+                for address in loads[step % 4] {
+                    std::arch::asm!("cmp byte ptr [{}], 0", in(reg) address.expose_provenance() as u64, options(readonly, nostack));
+                }
+                _mm_lfence();
+                times[step % 4] = _rdtsc();
+                _mm_lfence();
             }
-            _mm_lfence();
-            let now = _rdtsc();
-            _mm_lfence();
-            now
-        });
+        }
+        let [_, start, loaded, reloaded] = times;
         loaded.wrapping_sub(start).saturating_sub(reloaded.wrapping_sub(loaded)) >= crate::tuning::FAR_CYCLES
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
