@@ -3,6 +3,7 @@
 import functools
 import time
 import uuid
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +46,16 @@ def test_a_gpu_and_a_cpu_push_to_one_decoder(node, ranks):
         assert is_right(push(source, decoder, layout, num_tokens), num_tokens), num_tokens
     assert decoder.loaded_blocks == [2, 2, 4]
     assert sum(count for name, count in metrics(decoder).items() if name.endswith("nixl_push")) >= 3
+
+
+def test_blocks_are_pushed_once_though_each_rank_asks(node):
+    """A second write could land on blocks that the decoder has already packed."""
+    source, decoder = node(**GPU, **PUSHES), node(**PUSHES, ranks=2)
+    nixl = source.workers[0].connector_worker
+    with mock.patch.object(nixl, "_xfer_blocks_for_req", wraps=nixl._xfer_blocks_for_req) as write:
+        for num_tokens in (97, 150, 330):
+            assert is_right(push(source, decoder, "plain", num_tokens), num_tokens)
+    assert write.call_count == 3
 
 
 def test_only_the_receiver_needs_a_setting(node):

@@ -127,7 +127,7 @@ class Push:
 
     def __init__(self, nixl: Any, receiver: Receiver) -> None:
         self._nixl, self._receiver, self._lock = nixl, receiver, threading.Lock()
-        self._waiting: list[dict[str, Any]] = []  # since a decoder may ask before the lease has begun
+        self._asked: dict[tuple[str, str], dict[str, Any] | None] = {}  # by both requests; None once pushed
         replace_method(nixl, "_do_send_reg_notif", self._ask)
         replace_method(nixl, "_handle_push_reg_notif", self._hear)
 
@@ -137,23 +137,23 @@ class Push:
         else:
             stock(request, registration | ({"kvpack": load.promise.fields} if load.promise else {}))
 
-    def _hear(self, stock: Any, notice: bytes) -> None:
+    def _hear(self, stock: Any, notice: bytes) -> Any:
         registration = msgspec.msgpack.decode(notice.removeprefix(PUSH_REG_NOTIF_PREFIX))
-        if "kvpack" in registration:
-            self.step(registration)
-        else:
-            stock(notice)
+        if "kvpack" not in registration:
+            return stock(notice)
+        requests = registration["kvpack"]["remote_request_id"], registration["request_id"]
+        self._asked.setdefault(requests, registration)  # each rank asks, but a second push would undo packing
+        return self.step()
 
-    def step(self, *registrations: dict[str, Any]) -> set[str]:
+    def step(self) -> set[str]:
         with self._lock:
-            wanted, self._waiting, nixl = [*self._waiting, *registrations], [], self._nixl
-            for each in wanted:
-                request, blocks = each["kvpack"]["remote_request_id"], each["kvpack"]["remote_block_ids"]
-                if time.perf_counter() < nixl._reqs_to_send.get(request, 0):
-                    nixl._deferred_push_inbox.put((request, blocks, each))
-                    nixl._push_writer_wake.set()
-                elif request in nixl._reqs_to_process:
-                    self._waiting.append(each)
+            for (request, reader), each in self._asked.copy().items():  # some came before their lease
+                if request not in self._nixl._reqs_to_process:
+                    del self._asked[request, reader]
+                elif each and time.perf_counter() < self._nixl._reqs_to_send.get(request, 0):
+                    self._asked[request, reader] = None
+                    self._nixl._deferred_push_inbox.put((request, each["kvpack"]["remote_block_ids"], each))
+                    self._nixl._push_writer_wake.set()
         return set()
 
 
