@@ -272,6 +272,37 @@ pub enum Error {
     #[non_exhaustive]
     NullBlockWithSlots { side: &'static str },
 
+    /// Attention cannot take an option, a type or a size.
+    #[error("{option} is {value}: {rule}")]
+    #[non_exhaustive]
+    InvalidAttention { option: &'static str, value: String, rule: String },
+
+    /// A batch's block tables, lengths and query starts do not go together.
+    #[error("{fault}")]
+    #[non_exhaustive]
+    InvalidBatch { fault: String },
+
+    /// A block that a query sees is not in the cache.
+    #[error(
+        "entry {entry} of request {request}'s table is block {block}, which is out of range: the cache has {blocks} blocks"
+    )]
+    #[non_exhaustive]
+    TableEntryOutOfRange { request: usize, entry: usize, block: i64, blocks: usize },
+
+    /// Attention's query or output does not hold the batch's tokens.
+    #[error("the {side} has {len} elements, but the batch's {tokens} query token(s) take {needed}")]
+    #[non_exhaustive]
+    QueryLength { side: &'static str, len: usize, tokens: usize, needed: usize },
+
+    /// Attention would write over what it reads.
+    #[error("the output overlaps the {other}")]
+    #[non_exhaustive]
+    OverlappingOutput { other: &'static str },
+
+    /// A layer was added to a job of attention.
+    #[error("a job of attention takes no layers: convert them in a job of their own")]
+    LayerInAttention,
+
     /// The working memory of a call could not be allocated.
     #[error("cannot allocate {bytes} bytes for {purpose}")]
     #[non_exhaustive]

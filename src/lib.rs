@@ -1,8 +1,9 @@
 //! Packs an LLM's KV cache from the plain order that GPU prefill produces into the order that CPU
-//! attention reads.
+//! attention reads, and reads that order too.
 //!
 //! A [`Format`] says where every element of a cache lies. A [`Plan`] is a checked pair of formats,
 //! built once. A [`Request`] names the blocks to move, and a [`Job`] applies it to many layers.
+//! [`Attention`] is decode attention over a cache of any format.
 //!
 //! ```
 //! use kvpack::{DType, Format, Layout, Order, Plan, Shape, half::bf16};
@@ -41,10 +42,13 @@ mod select;
 
 mod plan;
 
+mod attention;
+
 mod job;
 
 mod error;
 
+pub use attention::{Attention, AttentionBuilder, Batch};
 pub use error::{Error, ErrorKind, Result};
 pub use format::{DType, Element, Format, Half, Layout, Order, Rotary, Shape, Strides};
 pub use half;

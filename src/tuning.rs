@@ -40,6 +40,8 @@ impl Stores {
 
 /// Below this, waking another thread costs more than it saves.
 pub const MIN_PIECE_BYTES: usize = 256 << 10;
+/// An engine's own threads are awake during a step, so attention gives them smaller pieces.
+pub const MIN_ATTENDED_BYTES: usize = 64 << 10;
 /// A thread claims this fraction of an even share of what is left, so that a late one still finds work.
 #[cfg(feature = "rayon")]
 pub const CLAIMS_IN_A_SHARE: usize = 4;

@@ -17,12 +17,12 @@ typedef struct {
     _Alignas(64) char rows[2 * TILE_ROWS * TILE_ROW_BYTES];
 } stage;
 
-// Saves the thread's tile configuration, and sets up four full tiles.
+// Saves the thread's tile configuration, and sets up eight full tiles.
 void kvpack_amx_enter(tile_config *saved) {
     static const tile_config ours __attribute__((aligned(64))) = {
         .palette = 1,
-        .row_bytes = {TILE_ROW_BYTES, TILE_ROW_BYTES, TILE_ROW_BYTES, TILE_ROW_BYTES},
-        .rows = {TILE_ROWS, TILE_ROWS, TILE_ROWS, TILE_ROWS},
+        .row_bytes = {[0 ... 7] = TILE_ROW_BYTES},
+        .rows = {[0 ... 7] = TILE_ROWS},
     };
     store_config(saved);
     load_config(&ours);

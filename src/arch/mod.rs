@@ -14,7 +14,10 @@ mod traffic;
 #[cfg(target_arch = "x86_64")]
 pub mod x86_64;
 
+pub use generic::attention::{Merge, Part, Segment, State, TILE_TOKENS};
 pub use generic::element::Quantizer;
+pub use generic::matrix::Matrix;
+pub use generic::product::{BAND, DEPTH as MOST_CHANNELS, Row};
 pub use generic::scatter::Scatter;
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
@@ -56,6 +59,7 @@ pub struct Kernels {
     /// From any byte, to elements of 1, 2 and 4 bytes.
     pub look_up: [RowsKernelWith<Table>; 3],
     pub streaming: Option<Streaming>,
+    pub attention: generic::attention::AttentionKernels,
     pub setup: Option<Setup>,
 }
 

@@ -17,8 +17,11 @@ pub const KERNELS: Kernels = Kernels {
     cast: cast_table!(cast),
     look_up: [look_up_singly::<1>, look_up_singly::<2>, look_up_singly::<4>],
     streaming: None,
+    attention: attention::KERNELS,
     setup: None,
 };
+
+generic::product::compile_attention!(generic::floats::Four);
 
 /// Whatever the compiler moves 32 bytes with. Every CPU has it.
 type Bytes = [u8; 32];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use crate::arch::{Kernels, Quantizer, Rows, RowsKernelWith, Table, Traffic};
-use crate::format::{DType, Fp8, Half, Rotary};
+use crate::format::{DType, Fp8, Half, Rotary, power_of_two};
 use crate::{Error, Result};
 
 /// The default moves bits as they are, which takes elements of one size.
@@ -126,25 +126,12 @@ fn product(a: f32, b: f32) -> f32 {
 }
 
 fn dequantize(code: u8, fp8: Fp8, scale: f32) -> f32 {
-    const QUIET_NAN: f32 = f32::from_bits(0x7fc0_0000);
-    let magnitude = match code & !Fp8::SIGN {
-        _ if code == fp8.nan_code => QUIET_NAN,
-        finite if finite <= fp8.largest_code => product(magnitude(finite, fp8), scale),
-        next if fp8.has_infinity && next == fp8.largest_code + 1 => f32::INFINITY,
-        _ => QUIET_NAN,
-    };
-    if code & Fp8::SIGN == 0 { magnitude } else { -magnitude }
-}
-
-fn magnitude(code: u8, fp8: Fp8) -> f32 {
-    // The denormals have the same step as the binade above them.
-    let binade = (i32::from(code) >> fp8.mantissa_bits).max(1) - 1;
-    let steps = i32::from(code) - (binade << fp8.mantissa_bits);
-    steps as f32 * power_of_two(fp8.least_exponent + binade - fp8.mantissa_bits)
+    let value = fp8.value(code);
+    if value.is_finite() { product(value.abs(), scale).copysign(value) } else { value }
 }
 
 fn quantize(value: f32, fp8: Fp8) -> u8 {
-    let largest = magnitude(fp8.largest_code, fp8);
+    let largest = fp8.value(fp8.largest_code);
     let value = if value.is_nan() { largest } else { value.clamp(-largest, largest) };
     let exponent = ((value.abs().to_bits() >> 23) as i32 - 127).max(fp8.least_exponent);
     let steps = (value.abs() / power_of_two(exponent - fp8.mantissa_bits)).round_ties_even() as i32;
@@ -152,8 +139,4 @@ fn quantize(value: f32, fp8: Fp8) -> u8 {
     let code = (((exponent - fp8.least_exponent) << fp8.mantissa_bits) + steps) as u8;
     let has_sign = value.is_sign_negative() && (code > 0 || fp8.has_negative_zero());
     if has_sign { code | Fp8::SIGN } else { code }
-}
-
-fn power_of_two(exponent: i32) -> f32 {
-    f32::from_bits(((127 + exponent) as u32) << 23)
 }

@@ -42,6 +42,8 @@ impl Error {
             | TooManyLayers { .. }
             | InvalidModelType { .. }
             | NotPlainAndPacked { .. }
+            | InvalidAttention { .. }
+            | LayerInAttention
             | InvalidRank { .. } => ErrorKind::Argument,
             EmptyDimension { .. }
             | Overflow { .. }
@@ -64,6 +66,8 @@ impl Error {
             | BufferTooShort { .. }
             | BufferTooLong { .. }
             | Misaligned { .. }
+            | QueryLength { .. }
+            | OverlappingOutput { .. }
             | OverlappingBuffers { .. }
             | IntricateStrides { .. } => ErrorKind::Buffer,
             DuplicateDestination { .. }
@@ -75,8 +79,12 @@ impl Error {
             | TokensWithSkippedSlots { .. }
             | AmbiguousNullBlock { .. }
             | TokensWithSlots { .. }
+            | InvalidBatch { .. }
             | NullBlockWithSlots { .. } => ErrorKind::Request,
-            BlockOutOfRange { .. } | SlotOutOfRange { .. } | IndexOutOfRange { .. } => ErrorKind::OutOfRange,
+            BlockOutOfRange { .. }
+            | SlotOutOfRange { .. }
+            | IndexOutOfRange { .. }
+            | TableEntryOutOfRange { .. } => ErrorKind::OutOfRange,
             BackendUnavailable { .. } => ErrorKind::Backend,
             OutOfMemory { .. } => ErrorKind::Memory,
         }

@@ -58,6 +58,28 @@ impl Fp8 {
     pub(crate) const fn has_negative_zero(self) -> bool {
         self.nan_code != Self::SIGN
     }
+
+    /// What a code stands for. A NaN is quiet, and has no payload.
+    #[inline]
+    pub(crate) const fn value(self, code: u8) -> f32 {
+        const QUIET_NAN: f32 = f32::from_bits(0x7fc0_0000);
+        let magnitude = match code & !Self::SIGN {
+            _ if code == self.nan_code => QUIET_NAN,
+            finite if finite <= self.largest_code => {
+                // The denormals have the same step as the binade above them.
+                let binade = (finite >> self.mantissa_bits).saturating_sub(1) as i32;
+                let steps = finite as i32 - (binade << self.mantissa_bits);
+                steps as f32 * power_of_two(self.least_exponent + binade - self.mantissa_bits)
+            }
+            next if self.has_infinity && next == self.largest_code + 1 => f32::INFINITY,
+            _ => QUIET_NAN,
+        };
+        if code & Self::SIGN == 0 { magnitude } else { -magnitude }
+    }
+}
+
+pub(crate) const fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
 impl DType {
@@ -112,6 +134,12 @@ impl DType {
             _ => return None,
         };
         Some(Fp8 { mantissa_bits, least_exponent, largest_code, has_infinity, nan_code })
+    }
+
+    /// What an element of an 8-bit type stands for.
+    #[inline]
+    pub(crate) fn value_of_byte(self, byte: u8) -> f32 {
+        self.fp8().map_or(byte.cast_signed().into(), |fp8| fp8.value(byte))
     }
 
     pub(crate) const fn is_bits(self) -> bool {

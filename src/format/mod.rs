@@ -8,6 +8,7 @@ mod shape;
 mod span;
 mod vllm;
 
+pub(crate) use dtype::power_of_two;
 pub use dtype::{DType, Element, Fp8};
 pub use layout::Layout;
 pub(crate) use region::Region;

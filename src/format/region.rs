@@ -45,7 +45,13 @@ impl Region {
         Ok(region)
     }
 
-    pub(super) fn end(&self) -> usize {
+    /// Rows along two axes, each given by its name, count and stride.
+    pub(crate) fn of_rows(run: usize, axes: [(&'static str, usize, usize); 2]) -> Result<Self> {
+        let axes = [axes[0], axes[1], ("", 1, 0)];
+        Self::new(0, run, axes.map(|(name, count, stride)| Axis { name, count, stride }))
+    }
+
+    pub(crate) fn end(&self) -> usize {
         self.start + self.span
     }
 

@@ -75,12 +75,18 @@ impl Memory {
         }
     }
 
+    pub fn check_count(&self, expected: usize, side: &'static str) -> Result<()> {
+        if self.count == expected {
+            Ok(())
+        } else {
+            Err(Error::BufferCount { side, expected, found: self.count })
+        }
+    }
+
     /// Checks that every address of `format` lies in this memory, and that the memory is not that of a larger cache.
     pub fn check_bounds(&self, format: &Format, side: &'static str) -> Result<()> {
         let size = format.dtype().size();
-        if self.count != format.buffers() {
-            return Err(Error::BufferCount { side, expected: format.buffers(), found: self.count });
-        }
+        self.check_count(format.buffers(), side)?;
         for half in Half::BOTH {
             let (address, len) = (self.bytes[half].addr(), self.bytes[half].len() / size);
             if len < format.buffer_len(half) {

@@ -1,5 +1,6 @@
-//! Running plans: checking memory and requests, and walking the tiles.
+//! Running plans and attention: checking memory and requests, and walking the tiles.
 
+mod attention;
 mod buffer;
 mod layers;
 mod piece;
@@ -11,10 +12,12 @@ pub use buffer::{Buffer, BufferMut};
 pub use layers::DryRun;
 pub use piece::Piece;
 
-use crate::Result;
+use crate::attention::Work;
 use crate::engine::Scratch;
 use crate::plan::Plan;
 use crate::request::Request;
+use crate::tuning::{MIN_ATTENDED_BYTES, MIN_PIECE_BYTES};
+use crate::{Error, Result};
 use buffer::Memory;
 use layers::{Layer, Layers};
 use piece::SharedJob;
@@ -64,9 +67,10 @@ impl Plan {
     }
 }
 
-/// One request applied to many layers. Adding a layer checks it, and nothing is written until the job runs.
+/// Checked work that can be spread over threads: one request applied to many layers, or a step of
+/// [attention](crate::Attention::job). Nothing is written until it runs.
 ///
-/// A layer that is added again, with the same memory and conversion, is converted once.
+/// Adding a layer checks it. One that is added again, with the same memory and conversion, is converted once.
 ///
 /// ```
 /// # use kvpack::*;
@@ -83,16 +87,19 @@ impl Plan {
 /// ```
 #[derive(Debug)]
 #[must_use = "a job does nothing until it is run"]
-pub struct Job<'a> {
-    layers: Layers<'a>,
-    /// Enough for any of the layers, so that running them cannot fail.
-    scratch: Scratch,
+pub struct Job<'a>(Contents<'a>);
+
+#[derive(Debug)]
+enum Contents<'a> {
+    /// The scratch is enough for any of the layers, so that running them cannot fail.
+    Conversion(Layers<'a>, Scratch),
+    Attention(Work<'a>),
 }
 
 impl<'a> Job<'a> {
     /// A job with no layers yet.
     pub fn new(request: impl Into<Request<'a>>) -> Self {
-        Self { layers: Layers::new(request.into()), scratch: Scratch::default() }
+        Self(Contents::Conversion(Layers::new(request.into()), Scratch::default()))
     }
 
     /// Adds what [`Plan::run_in_place`] would do.
@@ -121,8 +128,13 @@ impl<'a> Job<'a> {
 
     /// Does the work on the calling thread.
     pub fn run(mut self) {
-        // SAFETY: the job holds the borrows, `add_layer` refused any overlap, and this uses the job up.
-        unsafe { piece::run(&self.layers.all, piece::WHOLE, &mut self.scratch) }
+        // SAFETY: the job holds the borrows, any overlap was refused, and this uses the job up.
+        unsafe {
+            match &mut self.0 {
+                Contents::Conversion(layers, scratch) => piece::run(&layers.all, piece::WHOLE, scratch),
+                Contents::Attention(work) => work.run(piece::WHOLE),
+            }
+        }
     }
 
     /// Cuts the work across layers, blocks and heads, for the caller's own threads.
@@ -130,12 +142,23 @@ impl<'a> Job<'a> {
     /// There is at least one piece, and fewer than `at_most` where the job is too small to gain from more.
     #[must_use = "the job is not done until every piece has run"]
     pub fn split(self, at_most: usize) -> Vec<Piece<'a>> {
-        piece::split(SharedJob::new(self.layers.all, self.scratch), at_most)
+        let least_bytes =
+            if matches!(self.0, Contents::Attention(_)) { MIN_ATTENDED_BYTES } else { MIN_PIECE_BYTES };
+        let count = self.worthwhile(least_bytes).min(at_most.max(1));
+        piece::split(SharedJob::new(self.0), count)
+    }
+
+    /// How many pieces of so many bytes it can be cut into.
+    fn worthwhile(&self, least_bytes: usize) -> usize {
+        let (bytes, parts) = match &self.0 {
+            Contents::Conversion(layers, _) => (piece::bytes(&layers.all), piece::parts(&layers.all)),
+            Contents::Attention(work) => (work.positions(), work.parts()),
+        };
+        (bytes / least_bytes).min(parts).max(1)
     }
 
     fn add_layer(&mut self, plan: &'a Plan, source: Option<Memory>, destination: Memory) -> Result<()> {
-        self.layers
-            .add(plan, source, destination, |layer| self.scratch.reserve(layer.scratch_bytes()))
-            .map(drop)
+        let Contents::Conversion(layers, scratch) = &mut self.0 else { return Err(Error::LayerInAttention) };
+        layers.add(plan, source, destination, |layer| scratch.reserve(layer.scratch_bytes())).map(drop)
     }
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::Contents;
 use super::layers::Layer;
+use crate::attention::Work;
 use crate::engine::{Executor, Scratch};
-use crate::tuning::MIN_PIECE_BYTES;
 
 /// A share of a [`Job`](super::Job) that no other piece touches. Run each once, on any thread, in any order.
 ///
@@ -42,36 +43,58 @@ impl Piece<'_> {
 
 /// A job that several threads work on.
 #[derive(Debug)]
-pub(super) struct SharedJob<'a> {
-    layers: Vec<Layer<'a>>,
-    scratch_bytes: usize,
-    /// For a thread that has kept none. Those that cannot allocate any take turns, so a job that has begun ends.
-    spare: Mutex<Scratch>,
+pub(super) enum SharedJob<'a> {
+    Conversion {
+        layers: Vec<Layer<'a>>,
+        scratch_bytes: usize,
+        /// For a thread that has kept none. Those that cannot allocate any take turns, so a job that has begun ends.
+        spare: Mutex<Scratch>,
+    },
+    Attention(Work<'a>),
 }
 
 impl<'a> SharedJob<'a> {
-    /// `spare` must be enough for any of the layers.
-    pub fn new(layers: Vec<Layer<'a>>, spare: Scratch) -> Self {
-        Self { layers, scratch_bytes: spare.bytes(), spare: Mutex::new(spare) }
+    pub fn new(contents: Contents<'a>) -> Self {
+        match contents {
+            Contents::Conversion(layers, spare) => Self::Conversion {
+                layers: layers.all,
+                scratch_bytes: spare.bytes(),
+                spare: Mutex::new(spare),
+            },
+            Contents::Attention(work) => Self::Attention(work),
+        }
+    }
+
+    /// How many parts there are to share out. Those of attention differ in size, so its positions stand for them.
+    pub fn parts(&self) -> usize {
+        match self {
+            Self::Conversion { layers, .. } => parts(layers),
+            Self::Attention(work) => work.positions(),
+        }
     }
 
     /// # Safety
     ///
     /// No other call may be given any of these parts.
     pub unsafe fn run(&self, ranges: impl IntoIterator<Item = Range<usize>>) {
-        let (mut own, mut spare) = (Scratch::kept(self.scratch_bytes), None);
+        let (layers, scratch_bytes, shared) = match self {
+            Self::Conversion { layers, scratch_bytes, spare } => (layers, *scratch_bytes, spare),
+            // SAFETY: the job checked the work and holds its borrows, and the caller holds the parts.
+            Self::Attention(work) => return unsafe { work.run(ranges) },
+        };
+        let (mut own, mut spare) = (Scratch::kept(scratch_bytes), None);
         if own.is_none() {
-            spare = self.spare.try_lock().ok();
+            spare = shared.try_lock().ok();
         }
         let scratch = if let Some(spare) = &mut spare {
             spare
-        } else if own.get_or_insert_default().reserve(self.scratch_bytes).is_ok() {
+        } else if own.get_or_insert_default().reserve(scratch_bytes).is_ok() {
             own.get_or_insert_default()
         } else {
-            &mut **spare.insert(self.spare.lock().unwrap_or_else(PoisonError::into_inner))
+            &mut **spare.insert(shared.lock().unwrap_or_else(PoisonError::into_inner))
         };
         // SAFETY: the layers are those of one job, which checked them, and the caller holds the parts.
-        unsafe { run(&self.layers, ranges, scratch) }
+        unsafe { run(layers, ranges, scratch) }
     }
 }
 
@@ -79,18 +102,12 @@ pub(super) fn parts(layers: &[Layer]) -> usize {
     layers.last().map_or(0, Layer::parts_end)
 }
 
-fn bytes(layers: &[Layer]) -> usize {
+pub(super) fn bytes(layers: &[Layer]) -> usize {
     layers.last().map_or(0, Layer::bytes_end)
 }
 
-/// How many pieces the layers are worth cutting into.
-pub(super) fn worthwhile(layers: &[Layer]) -> usize {
-    (bytes(layers) / MIN_PIECE_BYTES).min(parts(layers)).max(1)
-}
-
-pub(super) fn split(job: SharedJob, at_most: usize) -> Vec<Piece> {
-    let count = worthwhile(&job.layers).min(at_most.max(1));
-    let parts = parts(&job.layers);
+pub(super) fn split(job: SharedJob, count: usize) -> Vec<Piece> {
+    let parts = job.parts();
     let boundary = |piece: usize| piece * (parts / count) + piece.min(parts % count);
     let job = Arc::new(job);
     (0..count).map(|piece| Piece { job: job.clone(), parts: boundary(piece)..boundary(piece + 1) }).collect()

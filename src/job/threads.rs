@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Job, SharedJob, piece};
-use crate::tuning::CLAIMS_IN_A_SHARE;
+use super::{Job, SharedJob};
+use crate::tuning::{CLAIMS_IN_A_SHARE, MIN_PIECE_BYTES};
 
 thread_local! {
     /// Each caller has its own, so none waits for another's job, and the helpers share their caller's cores.
@@ -23,7 +23,7 @@ impl Job<'_> {
     /// on. The helpers start on first use and last as long as the calling thread. The bytes are the same for
     /// any count.
     pub fn run_on_threads(self, threads: usize) {
-        let threads = threads.min(piece::worthwhile(&self.layers.all));
+        let threads = threads.min(self.worthwhile(MIN_PIECE_BYTES));
         if threads <= 1 {
             return self.run();
         }
@@ -33,8 +33,8 @@ impl Job<'_> {
         match team.helpers(threads - 1) {
             None => self.run(),
             Some(pool) => {
-                let claims = Claims::new(piece::parts(&self.layers.all), threads);
-                let job = SharedJob::new(self.layers.all, self.scratch);
+                let job = SharedJob::new(self.0);
+                let claims = Claims::new(job.parts(), threads);
                 // SAFETY: the claims hand out each part once.
                 let work = || unsafe { job.run(std::iter::from_fn(|| claims.next())) };
                 pool.in_place_scope(|scope| {

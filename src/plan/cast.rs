@@ -66,7 +66,7 @@ fn is_moved_as_it_is(from: DType, to: DType) -> bool {
 
 /// The casts that a plan was asked for.
 #[derive(Clone, Debug)]
-pub(super) enum Casts {
+pub(crate) enum Casts {
     Alike(Option<Cast>),
     ByHead(Vec<Cast>),
 }

@@ -7,6 +7,7 @@ mod in_place;
 
 pub use builder::PlanBuilder;
 pub use cast::Cast;
+pub(crate) use cast::Casts;
 pub use heads::heads_of_rank;
 pub(crate) use in_place::Unit;
 

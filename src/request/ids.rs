@@ -53,17 +53,17 @@ macro_rules! on_slice {
 }
 
 impl<'a> Ids<'a> {
-    pub(super) fn new<T: Id>(ids: &'a [T]) -> Self {
+    pub(crate) fn new<T: Id>(ids: &'a [T]) -> Self {
         T::list(ids)
     }
 
     #[inline]
-    pub(super) fn len(self) -> usize {
+    pub(crate) fn len(self) -> usize {
         on_slice!(self, |ids| ids.len())
     }
 
     #[inline]
-    pub(super) fn at(self, position: usize) -> i64 {
+    pub(crate) fn at(self, position: usize) -> i64 {
         on_slice!(self, |ids| ids[position].signed())
     }
 
@@ -73,7 +73,7 @@ impl<'a> Ids<'a> {
 
     /// The first of these positions that `is_wanted`, given its id too.
     #[inline]
-    pub(super) fn find(
+    pub(crate) fn find(
         self,
         within: Range<usize>,
         mut is_wanted: impl FnMut(usize, i64) -> bool,

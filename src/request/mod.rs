@@ -7,6 +7,7 @@ mod repeats;
 mod tokens;
 
 pub use ids::Id;
+pub(crate) use ids::Ids;
 pub(crate) use moves::{Fill, Overlap};
 pub use moves::{Move, Moves};
 pub use tokens::Tokens;

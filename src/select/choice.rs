@@ -23,6 +23,8 @@ pub struct Selection {
     pub backend: Backend,
     /// Why it was chosen, for people to read.
     pub reason: String,
+    /// The backend that [`Attention`](crate::Attention) uses. A trial of packing says nothing about it.
+    pub attention: Backend,
 }
 
 impl Backend {
@@ -45,7 +47,7 @@ fn select() -> Result<Selection> {
     if !setting.is_empty() && setting != "auto" {
         let backend: Backend = setting.to_string_lossy().parse()?;
         backend.enable()?;
-        return Ok(Selection { backend, reason: "KVPACK_BACKEND names it".to_owned() });
+        return Ok(Selection { backend, attention: backend, reason: "KVPACK_BACKEND names it".to_owned() });
     }
     if Backend::Avx512.available().is_ok() && may_read_the_clock() {
         let trial = Backend::Amx.available().and_then(|()| trial::run(Backend::Amx, Backend::Avx512));
@@ -61,10 +63,16 @@ fn select() -> Result<Selection> {
             .into_iter()
             .find(|backend| backend.available().is_ok())
         {
-            Some(backend) => Selection { backend, reason: "the widest vectors that this CPU has".to_owned() },
-            None => {
-                Selection { backend: Backend::Portable, reason: "this CPU has no tuned backend".to_owned() }
-            }
+            Some(backend) => Selection {
+                backend,
+                attention: backend,
+                reason: "the widest vectors that this CPU has".to_owned(),
+            },
+            None => Selection {
+                backend: Backend::Portable,
+                attention: Backend::Portable,
+                reason: "this CPU has no tuned backend".to_owned(),
+            },
         },
     )
 }
@@ -82,7 +90,7 @@ fn amx_or_avx512(trial: Result<Verdict>) -> Selection {
             format!("amx was not clearly faster in a trial: it took up to {time:.2} times as long"),
         ),
     };
-    Selection { backend, reason }
+    Selection { backend, reason, attention: Backend::Avx512 }
 }
 
 #[cfg(test)]

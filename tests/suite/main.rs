@@ -2,6 +2,7 @@
 
 mod allocations;
 mod architecture;
+mod attention;
 mod casts;
 mod child;
 mod conformance;
@@ -35,6 +36,7 @@ const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
     conformance::TESTS,
     released::TESTS,
     properties::TESTS,
+    attention::TESTS,
     casts::TESTS,
     guard_pages::TESTS,
     huge::TESTS,
@@ -43,6 +45,7 @@ const ON_EACH_BACKEND: &[Tests<fn(Backend)>] = &[
 const ONCE: &[Tests<fn()>] = &[
     allocations::JOB_TESTS,
     architecture::TESTS,
+    attention::ONCE,
     casts::ORACLE_TESTS,
     errors::TESTS,
     exhaustive::TESTS,

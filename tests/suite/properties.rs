@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt::Debug;
 
 use kvpack::{Backend, Rotary};
-use kvpack_model::{Case, Family, Outcome, Runner, Target, buffer_mut, check_as_one_job, splitmix64};
+use kvpack_model::{Case, Family, Outcome, Runner, Step, Target, buffer_mut, check_as_one_job, splitmix64};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -21,6 +21,7 @@ pub const TESTS: Tests<fn(Backend)> = named![
     pieces,
     jobs_of_unlike_layers,
     doubtful_calls_are_refused_or_right,
+    attention,
 ];
 
 pub const ONCE: Tests<fn()> = named![resolved_moves_are_the_oracles];
@@ -72,6 +73,10 @@ fn in_place(backend: Backend) {
 
 fn regrouped_in_place(backend: Backend) {
     matches_the_oracle(backend, Family::Regrouped);
+}
+
+fn attention(backend: Backend) {
+    for_all(1, Step::valid, |step| step.check(&[backend]));
 }
 
 /// A GPU runs these, and not the walker.

@@ -1,9 +1,9 @@
-//! Every hand-off that is measured and checked.
+//! Every hand-off and step of attention that is measured and checked.
 
 use kvpack::DType::{self, Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F16, F32, I8};
 use kvpack::{Layout, Order, Rotary};
 
-use crate::{Form, Model, Recipe, Within};
+use crate::{Form, Model, Queries, Recipe, Within};
 
 /// A named change to [`Recipe::pack`].
 #[derive(Clone, Copy, Debug)]
@@ -145,7 +145,20 @@ impl Case {
         }),
     ];
 
-    /// The main cases, then the situations.
+    /// Decode attention, with so many query heads for each KV head.
+    pub const ATTENTION: &[Self] = &[
+        case("attend-1", |r| attend(r, 1, 1)),
+        case("attend-2", |r| attend(r, 2, 1)),
+        case("attend-4", |r| attend(r, 4, 1)),
+        case("attend-7", |r| attend(r, 7, 1)),
+        case("attend-8", |r| attend(r, 8, 1)),
+        case("attend-2-e4m3", |r| attend_to_fp8(r, 2)),
+        case("attend-4-e4m3", |r| attend_to_fp8(r, 4)),
+        case("attend-8-e4m3", |r| attend_to_fp8(r, 8)),
+        case("attend-4-drafts", |r| attend(r, 4, 4)),
+    ];
+
+    /// The conversions: the main cases, then the situations.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         Self::MAIN.iter().chain(Self::SITUATIONS)
     }
@@ -160,6 +173,16 @@ impl Case {
 
 fn in_place(recipe: &mut Recipe) {
     recipe.in_place = true;
+}
+
+fn attend(recipe: &mut Recipe, group: usize, tokens: usize) {
+    within(recipe, Within::Stay);
+    recipe.queries = Some(Queries { group, tokens });
+}
+
+fn attend_to_fp8(recipe: &mut Recipe, group: usize) {
+    dtypes(recipe, F8E4M3, F8E4M3);
+    attend(recipe, group, 1);
 }
 
 fn reverse(recipe: &mut Recipe) {

@@ -1,7 +1,7 @@
 //! What kvpack is measured and checked on, shared by the `kvpack` program, the race of peers and
 //! the examples. It is not a stable API.
 //!
-//! A [`Case`] turns a [`Model`] into a [`Recipe`]: what to convert into what. A [`Bench`] lays a recipe out in
+//! A [`Case`] turns a [`Model`] into a [`Recipe`]: what to convert into what, or to attend to. A [`Bench`] lays a recipe out in
 //! memory at the size of a [`Workload`] and verifies backends on it. A [`Race`] times them beside the
 //! [`Floor`]s.
 
@@ -11,6 +11,7 @@ mod floor;
 mod machine;
 mod memory;
 mod place;
+mod queries;
 mod race;
 mod recipe;
 mod rig;
@@ -20,6 +21,7 @@ pub use case::Case;
 pub use floor::Floor;
 pub use machine::{CpuCache, Machine};
 use memory::Memory;
+pub use queries::Queries;
 pub use race::{Bench, Entrant, Race, Rounds, Timing, Touch};
 pub use recipe::{Form, Lists, Recipe, Side, Within};
 use rig::Rig;
@@ -54,6 +56,10 @@ pub enum Error {
         found: u8,
         expected: u8,
     },
+
+    /// A backend's attention is further from the reference's than rounding explains.
+    #[error("{backend}'s attention gives {found} at element {index}, and the reference's {expected}")]
+    Inexact { backend: kvpack::Backend, index: usize, found: f32, expected: f32 },
 }
 
 impl Error {

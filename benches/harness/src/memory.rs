@@ -81,7 +81,7 @@ impl Pattern {
         Self(bytes)
     }
 
-    /// Values like a model's, for timing casts: arithmetic on denormals is far slower on some CPUs.
+    /// Values like a model's, for timing arithmetic, which on denormals is far slower on some CPUs.
     pub fn typical(dtype: DType, rng: &mut Rng) -> Self {
         let mut bytes = vec![0; Self::BYTES];
         for element in bytes.chunks_exact_mut(dtype.size()) {
@@ -90,7 +90,9 @@ impl Pattern {
                 DType::F16 => element.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
                 DType::Bf16 => element.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
                 DType::F32 => element.copy_from_slice(&value.to_ne_bytes()),
-                _ => rng.fill(element),
+                DType::I8 => rng.fill(element),
+                // Below 8 in e4m3 and 128 in e5m2, and never NaN.
+                _ => element.fill(rng.u8(1..0x50) | rng.u8(..) & 0x80),
             }
         }
         Self(bytes)

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use kvpack::{Backend, Layout, Plan};
+use kvpack::{Backend, Layout};
 
 use crate::floor::{Loop, Span, Team};
+use crate::rig::Program;
 use crate::{Case, Floor, Machine, Memory, Model, Recipe, Result, Rig, Workload};
 
 /// A cold workload's cache is at least this many times the size of the CPU's.
@@ -47,7 +48,7 @@ pub struct Race<'b> {
 #[derive(Debug)]
 enum Runner {
     Loop(Loop),
-    Plan(Box<Plan>),
+    Program(Program),
 }
 
 /// Something that is timed.
@@ -101,17 +102,18 @@ impl Bench {
         backends: &[Backend],
         threads: usize,
     ) -> Result<Race<'_>> {
-        let (floors, [from, to], hot) = (Floor::of(recipe.overwrites()), recipe.dtypes(), workload.hot);
+        let (attends, [from, to], hot) = (recipe.queries.is_some(), recipe.dtypes(), workload.hot);
+        let floors = if attends { &[Floor::Read] } else { Floor::of(recipe.overwrites()) };
         let token_bytes = recipe.token_bytes().into_iter().fold(usize::MAX, usize::min) * workload.layers;
         let cold = if hot { 0 } else { CACHE_MARGIN * self.cpu_cache_bytes / token_bytes.max(1) };
         let workload = Workload { capacity: workload.capacity.max(cold), ..*workload };
 
         let mut rig = Rig::new(&mut self.memory, recipe, &workload)?;
-        if from != to {
+        if attends || from != to {
             rig.use_typical_values();
         }
-        let plans = backends.iter().map(|&backend| rig.plan(backend)).collect::<Result<Vec<_>>>()?;
-        rig.verify(&plans, threads)?;
+        let programs = backends.iter().map(|&backend| rig.program(backend)).collect::<Result<Vec<_>>>()?;
+        rig.verify(&programs, threads)?;
 
         let log_bytes = rig.bytes().min(TRIAL_BYTES).ilog2();
         let mut race = Race { rig, runners: Vec::new(), team: Team::new(threads)?, threads, hot };
@@ -121,7 +123,9 @@ impl Bench {
             race.runners.push((Entrant::Floor(floor), Runner::Loop(fastest)));
         }
         race.runners.extend(
-            plans.into_iter().map(|plan| (Entrant::Backend(plan.backend()), Runner::Plan(Box::new(plan)))),
+            programs
+                .into_iter()
+                .map(|program| (Entrant::Backend(program.backend()), Runner::Program(program))),
         );
         Ok(race)
     }
@@ -146,7 +150,7 @@ impl Race<'_> {
                 let spans = self.rig.spans(&draw);
                 Ok(self.time_loop(*fastest, &spans))
             }
-            Runner::Plan(plan) => time(self.hot, || self.rig.run(plan, &draw, self.threads)),
+            Runner::Program(program) => time(self.hot, || self.rig.run(program, &draw, self.threads)),
         }
     }
 
@@ -210,7 +214,7 @@ impl Race<'_> {
     fn time_loop(&self, candidate: Loop, spans: &[Span]) -> Duration {
         let Ok(time) = time::<Infallible>(self.hot, || {
             // SAFETY: the spans are distinct blocks of the rig's memory, which nothing has used since they
-            // were made. Touch is a floor only in place, and the copies only between different blocks.
+            // were made. Read and touch are floors only in place, and the copies only between different blocks.
             unsafe { self.team.run(candidate, spans) };
             Ok(())
         });
@@ -285,7 +289,7 @@ mod tests {
         let (mut bench, recipe) = (Bench::new(0), Case::PACK.recipe(Model::QWEN3, Layout::Vec, 1));
         let too_large = recipe.plan(recipe.formats(4096).unwrap(), Backend::Portable).unwrap();
         let mut race = bench.prepare(recipe, &Workload::HOT, &[Backend::Portable], 1).unwrap();
-        race.runners.last_mut().unwrap().1 = Runner::Plan(Box::new(too_large));
+        race.runners.last_mut().unwrap().1 = Runner::Program(Program::Plan(too_large.into()));
         assert!(matches!(race.run(Rounds::Exactly(1)), Err(crate::Error::Refused(_))));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use kvpack::{Backend, Cast, DType, Format, Layout, Order, Plan, Rotary, Shape, Stores};
 
-use crate::Model;
+use crate::{Model, Queries};
 
 /// Where a cache keeps its keys and values, as in the constructors of [`Format`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,8 @@ pub struct Recipe {
     pub has_gaps: bool,
     /// How the destination is written.
     pub stores: Stores,
+    /// If there are any, the cache is attended to and not converted.
+    pub queries: Option<Queries>,
 }
 
 /// The arguments of one request.
@@ -126,6 +128,7 @@ impl Recipe {
             rotary: None,
             has_gaps: false,
             stores: Stores::Auto,
+            queries: None,
         }
     }
 

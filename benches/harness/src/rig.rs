@@ -1,12 +1,13 @@
 //! A recipe laid out in memory: running it, and comparing the result with the reference.
 
 use fastrand::Rng;
-use kvpack::{Backend, Format, Job, Plan, Request, Tokens};
+use kvpack::{Attention, Backend, Format, Job, Plan, Request, Tokens};
 
 use crate::deck::Deck;
 use crate::floor::Span;
 use crate::memory::{PAGE, Pattern, first_difference};
 use crate::place::{LINE, Place};
+use crate::queries::Step;
 use crate::{Error, Lists, Memory, Recipe, Result, Workload};
 
 /// The layers of a source and a destination cache, with guard bytes around every buffer.
@@ -25,7 +26,15 @@ pub(crate) struct Rig<'m> {
     input: Pattern,
     stale: &'m Pattern,
     decks: [Deck; 2],
+    step: Option<Step>,
     rng: &'m mut Rng,
+}
+
+/// What runs a recipe on one backend.
+#[derive(Debug)]
+pub(crate) enum Program {
+    Plan(Box<Plan>),
+    Attention(Box<Attention>),
 }
 
 /// The blocks of one request.
@@ -57,6 +66,7 @@ impl<'m> Rig<'m> {
             input: memory.input.clone(),
             stale: &memory.stale,
             decks: blocks.map(|blocks| Deck::new(blocks, &mut memory.rng)),
+            step: recipe.queries.map(|queries| Step::new(formats[1], queries, &mut memory.rng)),
             rng: &mut memory.rng,
             recipe,
             formats,
@@ -65,25 +75,51 @@ impl<'m> Rig<'m> {
         })
     }
 
-    /// The recipe's plan on `backend`.
-    pub fn plan(&self, backend: Backend) -> Result<Plan> {
-        Ok(self.recipe.plan(self.formats, backend)?)
+    pub fn program(&self, backend: Backend) -> Result<Program> {
+        Ok(match &self.step {
+            Some(step) => Program::Attention(step.attention(backend)?.into()),
+            None => Program::Plan(self.recipe.plan(self.formats, backend)?.into()),
+        })
     }
 
-    /// Runs one request with each plan, and fails if any writes something else than the scalar backend.
+    /// Runs one request with each program, and fails if any writes something else than the scalar backend.
     ///
     /// Every byte of the first layer, the last and a random one is compared: the blocks that are not listed,
     /// the guards and the source too. The layers take turns, so that the reference needs memory for only one.
-    pub fn verify(&mut self, plans: &[Plan], threads: usize) -> Result<()> {
+    pub fn verify(&mut self, programs: &[Program], threads: usize) -> Result<()> {
         let draw = self.draw();
+        if self.step.is_some() {
+            return self.verify_attention(programs, &draw, threads);
+        }
         let mut layers = vec![0, self.rng.usize(..self.layers()), self.layers() - 1];
         layers.dedup();
         for layer in layers {
             self.run_reference(&draw, layer)?;
-            for plan in plans {
+            for program in programs {
                 self.reset(layer);
-                self.run(plan, &draw, threads)?;
-                self.compare(layer, plan.backend())?;
+                self.run(program, &draw, threads)?;
+                self.compare(layer, program.backend())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Compares the output for the last layer.
+    fn verify_attention(&mut self, programs: &[Program], draw: &Draw, threads: usize) -> Result<()> {
+        let (reference, last) = (self.program(Backend::Scalar)?, self.layers() - 1);
+        let mut output = |program, first_layer| {
+            self.run_from(first_layer, program, draw, threads)?;
+            Result::<_>::Ok(self.step.as_mut().map(Step::take_output).unwrap_or_default())
+        };
+        let expected = output(&reference, last)?;
+        let tolerance =
+            Step::TOLERANCE * expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        for program in programs {
+            for (index, (found, &expected)) in output(program, 0)?.into_iter().zip(&expected).enumerate() {
+                let is_near = (found - expected).abs() <= tolerance;
+                if !is_near {
+                    return Err(Error::Inexact { backend: program.backend(), index, found, expected });
+                }
             }
         }
         Ok(())
@@ -122,10 +158,24 @@ impl<'m> Rig<'m> {
     }
 
     /// Builds and runs the job, as an engine would for each request.
-    pub fn run(&mut self, plan: &Plan, draw: &Draw, threads: usize) -> Result<()> {
-        let sources = self.source.chunks_exact(self.stride);
-        let destinations = self.destination.chunks_exact_mut(self.stride);
-        job(plan, draw.request(), self.places, sources, destinations)?.run_on_threads(threads);
+    pub fn run(&mut self, program: &Program, draw: &Draw, threads: usize) -> Result<()> {
+        self.run_from(0, program, draw, threads)
+    }
+
+    fn run_from(&mut self, layer: usize, program: &Program, draw: &Draw, threads: usize) -> Result<()> {
+        let sources = self.source.chunks_exact(self.stride).skip(layer);
+        let destinations = self.destination.chunks_exact_mut(self.stride).skip(layer);
+        match program {
+            Program::Plan(plan) => {
+                job(plan, draw.request(), self.places, sources, destinations)?.run_on_threads(threads)
+            }
+            Program::Attention(attention) => {
+                let step = self.step.as_mut().expect("the attention came from it");
+                for cache in destinations {
+                    step.run(attention, self.places[1].buffer(cache), &draw.to, self.recipe.tokens, threads)?;
+                }
+            }
+        }
         Ok(())
     }
 
@@ -176,7 +226,7 @@ impl<'m> Rig<'m> {
     fn run_reference(&mut self, draw: &Draw, layer: usize) -> Result<()> {
         self.reset(layer);
         self.expected.copy_from_slice(&self.destination[layer * self.stride..][..self.stride]);
-        let plan = self.plan(Backend::Scalar)?;
+        let plan = self.recipe.plan(self.formats, Backend::Scalar)?;
         let (sources, destinations) =
             (self.source.chunks_exact(self.stride).skip(layer), [&mut *self.expected].into_iter());
         job(&plan, draw.request(), self.places, sources, destinations)?.run();
@@ -195,6 +245,15 @@ impl<'m> Rig<'m> {
             }
         }
         Ok(())
+    }
+}
+
+impl Program {
+    pub fn backend(&self) -> Backend {
+        match self {
+            Self::Plan(plan) => plan.backend(),
+            Self::Attention(attention) => attention.backend(),
+        }
     }
 }
 
@@ -245,17 +304,32 @@ mod tests {
             let mut rig = Rig::new(&mut memory, case.recipe(MODEL, Layout::Amx, 64), &WORKLOAD).unwrap();
             let other = case.recipe(MODEL, Layout::Vec, 64);
             let wrong = other.plan(other.formats(WORKLOAD.capacity).unwrap(), Backend::Portable).unwrap();
-            rig.verify(&[rig.plan(Backend::Portable).unwrap()], 1).unwrap();
-            let verdict = rig.verify(&[rig.plan(Backend::Portable).unwrap(), wrong], 1);
+            rig.verify(&[rig.program(Backend::Portable).unwrap()], 1).unwrap();
+            let verdict =
+                rig.verify(&[rig.program(Backend::Portable).unwrap(), Program::Plan(wrong.into())], 1);
             assert!(matches!(verdict, Err(Error::Differs { .. })), "{}: {verdict:?}", case.name);
         }
+    }
+
+    #[test]
+    fn attention_to_another_layout_fails_verification() {
+        let mut memories = [(); 2].map(|()| Memory::default());
+        let rig = |(memory, layout)| {
+            Rig::new(memory, Case::ATTENTION[1].recipe(MODEL, layout, 64), &WORKLOAD).unwrap()
+        };
+        let mut rigs = Vec::from_iter(memories.iter_mut().zip([Layout::Amx, Layout::Vec]).map(rig));
+        let programs = Vec::from_iter(rigs.iter().map(|rig| rig.program(Backend::Portable).unwrap()));
+        rigs[0].use_typical_values();
+        rigs[0].verify(&programs[..1], 1).unwrap();
+        assert!(matches!(rigs[0].verify(&programs, 1), Err(Error::Inexact { .. })));
     }
 
     #[test]
     fn a_layer_that_is_made_from_another_fails_verification() {
         let mut memory = Memory::default();
         let mut rig = Rig::new(&mut memory, Case::PACK.recipe(MODEL, Layout::Vec, 64), &WORKLOAD).unwrap();
-        let (plan, draw, stride) = (rig.plan(Backend::Portable).unwrap(), rig.draw(), rig.stride);
+        let (plan, draw, stride) =
+            (rig.recipe.plan(rig.formats, Backend::Portable).unwrap(), rig.draw(), rig.stride);
         rig.reset(0);
         rig.run_reference(&draw, 1).unwrap();
         for (read, right) in [(1, true), (0, false)] {
@@ -273,7 +347,7 @@ mod tests {
         // The reference is left holding the last layer.
         let (Place { start, len, .. }, last) = (rig.places[1], WORKLOAD.layers - 1);
         for (changed_side, changed) in [("destination", -1), ("destination", len as isize), ("source", 5)] {
-            rig.verify(&[rig.plan(Backend::Portable).unwrap()], 1).unwrap();
+            rig.verify(&[rig.program(Backend::Portable).unwrap()], 1).unwrap();
             let memory = if changed_side == "source" { &mut rig.source } else { &mut rig.destination };
             memory[last * rig.stride + start.wrapping_add_signed(changed)] ^= 1;
             let Err(Error::Differs { side, offset, .. }) = rig.compare(last, Backend::Portable) else {

@@ -1,11 +1,11 @@
-/* kvpack: packs an LLM's KV cache into the order that CPU attention reads.
+/* kvpack: packs an LLM's KV cache into the order that CPU attention reads, and reads that order too.
  * SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * - Start every struct from zero, and set `struct_size`, where it has one, to its sizeof.
  * - Structs, strings and id lists are read during the call only.
  * - A pointer must be valid for what its type and length say. NULL is an error unless stated otherwise.
- * - A call that is refused writes nothing to any cache, and kvpack_last_error() says why.
- * - Any thread may make any call, but none may use a plan or job once the call that frees it has begun.
+ * - A call that is refused writes nothing to any buffer, and kvpack_last_error() says why.
+ * - Any thread may make any call, but none may use a plan, attention or job once the call that frees it has begun.
  */
 
 #ifndef KVPACK_H
@@ -26,7 +26,7 @@
 #define KVPACK_ABI_MAJOR 1
 
 // Rises when functions, constants or trailing struct fields are added.
-#define KVPACK_ABI_MINOR 3
+#define KVPACK_ABI_MINOR 4
 
 // How a call ended. Later versions may add errors, so compare with KVPACK_OK.
 typedef enum kvpack_status {
@@ -166,7 +166,12 @@ typedef enum kvpack_request_kind {
     KVPACK_REQUEST_SLOTS_TO_SLOTS = 706,
 } kvpack_request_kind;
 
-// One request applied to many layers, whole or in pieces. End it with kvpack_job_finish or kvpack_job_cancel.
+// One layer's decode attention over a cache of any format. Any number of threads may run it at once.
+typedef struct kvpack_attention kvpack_attention;
+
+// One request applied to many layers, or a step of attention, whole or in pieces.
+//
+// End it with kvpack_job_finish or kvpack_job_cancel.
 typedef struct kvpack_job kvpack_job;
 
 // A checked way from one format to another. Any number of threads may run it at once.
@@ -216,6 +221,75 @@ typedef struct kvpack_format {
     struct kvpack_strides values;
 } kvpack_format;
 
+// What attends to a cache. Zero is the default of each field after `dtype`.
+typedef struct kvpack_attention_options {
+    // sizeof(kvpack_attention_options)
+    size_t struct_size;
+    // A multiple of the cache's heads. Neighbouring query heads share one of those.
+    size_t query_heads;
+    // The query's KVPACK_DTYPE_* constant: F16, BF16 or F32.
+    uint32_t dtype;
+    // The output's, if it differs.
+    uint32_t output_dtype;
+    // The elements from one token of the query to the next, if there are gaps between them.
+    size_t query_stride;
+    // The same for the output.
+    size_t output_stride;
+    // What each product of a query and a key is multiplied by, in place of 1 / sqrt(key_dim).
+    float scale;
+    // Turns each scaled score into soft_cap * tanh(score / soft_cap).
+    float soft_cap;
+    // How many tokens a query sees, its own included.
+    size_t window;
+    // If not NULL, a logit for each query head, which takes its share of the softmax and adds no value.
+    const float *sinks;
+    // What the keys of an 8-bit cache are multiplied by. Such a cache needs its scales, even if they are 1.
+    const float *key_scales;
+    // The same for its values.
+    const float *value_scales;
+    // The length of each of those: 1, or the cache's heads.
+    size_t scale_count;
+    // If not NULL, the name of a backend to force.
+    const char *backend;
+} kvpack_attention_options;
+
+// The memory of one layer's cache, which is only read. The fields are those of kvpack_buffer.
+typedef struct kvpack_const_buffer {
+    const void *data;
+    size_t bytes;
+    const void *values;
+    size_t values_bytes;
+} kvpack_const_buffer;
+
+// The requests of one step of attention.
+typedef struct kvpack_batch {
+    // sizeof(kvpack_batch)
+    size_t struct_size;
+    // How many there are.
+    size_t requests;
+    // For each, a row of `width` block ids. Only the entries of blocks that a query sees are read.
+    const int32_t *block_tables;
+    // The length of such a row.
+    size_t width;
+    // For each, its tokens, its queries' own included.
+    const int32_t *lengths;
+    // If not NULL, where each request's tokens start in the query, and then where the last one's end. Otherwise each
+    // has one. Several are causal among themselves.
+    const int32_t *query_starts;
+} kvpack_batch;
+
+// The memory of one layer's cache, which is written. It needs only the alignment of its elements.
+typedef struct kvpack_buffer {
+    // The cache; its keys, if the format has two buffers.
+    void *data;
+    // The length of `data`.
+    size_t bytes;
+    // The values, if the format has two buffers; otherwise NULL.
+    void *values;
+    // The length of `values`.
+    size_t values_bytes;
+} kvpack_buffer;
+
 // Which tokens to move. An empty list may be NULL.
 typedef struct kvpack_request {
     // sizeof(kvpack_request)
@@ -243,26 +317,6 @@ typedef struct kvpack_request {
     // The length of `source_slots`.
     size_t source_slot_count;
 } kvpack_request;
-
-// The memory of one layer's cache, which is written. It needs only the alignment of its elements.
-typedef struct kvpack_buffer {
-    // The cache; its keys, if the format has two buffers.
-    void *data;
-    // The length of `data`.
-    size_t bytes;
-    // The values, if the format has two buffers; otherwise NULL.
-    void *values;
-    // The length of `values`.
-    size_t values_bytes;
-} kvpack_buffer;
-
-// The memory of one layer's cache, which is only read. The fields are those of kvpack_buffer.
-typedef struct kvpack_const_buffer {
-    const void *data;
-    size_t bytes;
-    const void *values;
-    size_t values_bytes;
-} kvpack_const_buffer;
 
 // The heads from `start` up to, but not including, `end`.
 typedef struct kvpack_heads {
@@ -303,6 +357,35 @@ typedef struct kvpack_options {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes attention over a cache of this format. After an error `*attention` is NULL.
+KVPACK_MUST_USE
+enum kvpack_status kvpack_attention_new(const struct kvpack_format *cache,
+                                        const struct kvpack_attention_options *options,
+                                        struct kvpack_attention **attention);
+
+// Frees attention; NULL is ignored. Its jobs keep working.
+void kvpack_attention_free(struct kvpack_attention *attention);
+
+// Writes the batch's attention to `output`, on the calling thread.
+//
+// `query` is [tokens, query_heads, key_dim], and `output` is [tokens, query_heads, value_dim].
+KVPACK_MUST_USE
+enum kvpack_status kvpack_attend(const struct kvpack_attention *attention,
+                                 struct kvpack_const_buffer query,
+                                 struct kvpack_const_buffer cache,
+                                 const struct kvpack_batch *batch,
+                                 struct kvpack_buffer output);
+
+// Checks what kvpack_attend would do, and makes a job of it, for kvpack_job_split. The buffers must stay valid until
+// the job ends. After an error `*job` is NULL.
+KVPACK_MUST_USE
+enum kvpack_status kvpack_attention_job(const struct kvpack_attention *attention,
+                                        struct kvpack_const_buffer query,
+                                        struct kvpack_const_buffer cache,
+                                        const struct kvpack_batch *batch,
+                                        struct kvpack_buffer output,
+                                        struct kvpack_job **job);
 
 // The name of backend `index`, whether or not it can run here; NULL past the last. It lasts for ever.
 const char *kvpack_backend_name(size_t index);
@@ -370,7 +453,7 @@ enum kvpack_status kvpack_job_run_piece(struct kvpack_job *job, size_t index);
 
 // Does all the work that is left on the calling thread, and frees the job, even after an error.
 //
-// KVPACK_OK means that every layer is converted. Every other call on the job must have returned.
+// KVPACK_OK means that all of it is done. Every other call on the job must have returned.
 KVPACK_MUST_USE enum kvpack_status kvpack_job_finish(struct kvpack_job *job);
 
 // Frees the job without doing the work that is left; NULL is ignored.

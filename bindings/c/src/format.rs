@@ -25,7 +25,7 @@ pub enum kvpack_dtype {
     KVPACK_DTYPE_INT8 = 111,
 }
 
-const DTYPES: &[(u32, DType)] = &[
+pub(crate) const DTYPES: &[(u32, DType)] = &[
     (KVPACK_DTYPE_F16 as u32, DType::F16),
     (KVPACK_DTYPE_BF16 as u32, DType::Bf16),
     (KVPACK_DTYPE_F32 as u32, DType::F32),

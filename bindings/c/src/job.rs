@@ -12,14 +12,17 @@ use crate::plan::kvpack_plan;
 use crate::request::{OwnedRequest, kvpack_request};
 use crate::status::{Failure, KVPACK_ERROR_JOB, Result, boundary, catch, kvpack_status};
 
-/// One request applied to many layers, whole or in pieces. End it with kvpack_job_finish or kvpack_job_cancel.
+/// One request applied to many layers, or a step of attention, whole or in pieces.
+///
+/// End it with kvpack_job_finish or kvpack_job_cancel.
 pub struct kvpack_job(Mutex<State>);
 
 struct State {
     /// It borrows from the fields below, and is declared first so that it is dropped first.
     stage: Stage,
     plans: Vec<Arc<Plan>>,
-    _request: OwnedRequest,
+    /// The request, or the attention.
+    _source: Arc<dyn Send + Sync>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "a job has one, and is already on the heap")]
@@ -44,6 +47,15 @@ impl Stage {
 }
 
 impl kvpack_job {
+    /// `source` is what the job borrows from.
+    pub(crate) fn boxed(job: Job<'static>, source: Arc<dyn Send + Sync>) -> *mut Self {
+        Box::into_raw(Box::new(Self(Mutex::new(State {
+            stage: Stage::Open(job),
+            plans: Vec::new(),
+            _source: source,
+        }))))
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         // A panic under the lock fails the job, so what it left behind is never used.
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
@@ -79,9 +91,9 @@ impl kvpack_job {
     ///
     /// # Safety
     ///
-    /// `job` must be null, or come from `kvpack_job_new` and never be used again.
+    /// `job` must be null, or come from [`boxed`](Self::boxed) and never be used again.
     unsafe fn end(job: *mut Self, last: impl FnOnce(Stage) -> Result) -> Result {
-        // SAFETY: it came from `kvpack_job_new`, and C gives it up.
+        // SAFETY: it came from `boxed`, and C gives it up.
         let job = unsafe { required(job, "job").map(|_| Box::from_raw(job)) }?;
         let state = job.0.into_inner().unwrap_or_else(PoisonError::into_inner);
         last(state.stage)
@@ -101,8 +113,7 @@ pub unsafe extern "C" fn kvpack_job_new(
             unsafe { (output(job, "job")?.write(std::ptr::null_mut()), OwnedRequest::read(request)?) };
         // SAFETY: the ids are on the heap, where `State` keeps them for longer than `stage` and its pieces.
         let borrowed = unsafe { std::mem::transmute::<Request<'_>, Request<'static>>(request.borrow()) };
-        let state = State { stage: Stage::Open(Job::new(borrowed)), plans: Vec::new(), _request: request };
-        *job = Box::into_raw(Box::new(kvpack_job(Mutex::new(state))));
+        *job = kvpack_job::boxed(Job::new(borrowed), Arc::new(request));
         Ok(())
     })
 }
@@ -197,7 +208,7 @@ fn take<'a>(pieces: &mut [Option<Piece<'a>>], index: usize) -> Result<Piece<'a>>
 
 /// Does all the work that is left on the calling thread, and frees the job, even after an error.
 ///
-/// KVPACK_OK means that every layer is converted. Every other call on the job must have returned.
+/// KVPACK_OK means that all of it is done. Every other call on the job must have returned.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvpack_job_finish(job: *mut kvpack_job) -> kvpack_status {

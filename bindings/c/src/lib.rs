@@ -9,6 +9,7 @@
 compile_error!("the C interface turns a panic into a status, which needs panic = \"unwind\"");
 
 mod arguments;
+mod attention;
 mod backend;
 mod buffer;
 mod format;

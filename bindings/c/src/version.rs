@@ -9,7 +9,7 @@ use crate::status::{KVPACK_ERROR_ABI, boundary, kvpack_status};
 pub const KVPACK_ABI_MAJOR: u32 = 1;
 
 /// Rises when functions, constants or trailing struct fields are added.
-pub const KVPACK_ABI_MINOR: u32 = 3;
+pub const KVPACK_ABI_MINOR: u32 = 4;
 
 /// Headers before this one had shorter structs, which the library does not read.
 const OLDEST_MINOR: u32 = 3;

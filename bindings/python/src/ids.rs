@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use dlpark::ffi::DLDataTypeCode;
-use kvpack::{Request, Shape};
+use kvpack::{Batch, Request, Shape};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -81,6 +81,64 @@ pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
     integers(object).map_err(|refusal| refusal.about(name))
 }
 
+/// Block tables, `[requests, width]`. An engine's are wide and mostly unused, so they are not copied if that can be
+/// helped. The library copies each entry that it needs before it checks it.
+pub enum Table {
+    Int32(Tensor),
+    Int64(Tensor),
+    Copied(Vec<i64>),
+}
+
+impl Table {
+    pub fn new(object: &Bound<'_, PyAny>, requests: usize) -> Result<Self> {
+        let check_rows = |rows| match rows == requests {
+            true => Result::Ok(()),
+            false => refuse!(Value, "there are {rows} rows, but {requests} lengths"),
+        };
+        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            check_rows(object.len()?)?;
+            let rows = object.try_iter()?.map(|row| integers(&row?)).collect::<Result<Vec<_>>>()?;
+            let width = rows.iter().map(Vec::len).max().unwrap_or(0);
+            let padded =
+                rows.iter().flat_map(|row| (0..width).map(|entry| Ok(row.get(entry).map_or(-1, |&id| id))));
+            return collect(width.saturating_mul(rows.len()), padded).map(Self::Copied);
+        }
+        let tensor = Tensor::new(object, Access::Read)?;
+        let &[row, entry] = tensor.axes() else {
+            refuse!(Value, "expected [requests, width], not {} axes", tensor.axes().len());
+        };
+        check_rows(row.len)?;
+        let (element, read) = (tensor.element(), reader(&tensor)?);
+        let is_slice = row.len.min(entry.len) > 0
+            && (entry.stride == 1 || entry.len == 1)
+            && (row.stride == entry.len as isize || row.len == 1)
+            && tensor.start().addr().is_multiple_of(element.bits.div_ceil(8).into());
+        Ok(match (element.code, element.bits) {
+            (DLDataTypeCode::INT, 32) if is_slice => Self::Int32(tensor),
+            (DLDataTypeCode::INT, 64) if is_slice => Self::Int64(tensor),
+            _ => {
+                let offset = |at: usize| {
+                    (at / entry.len) as isize * row.stride + (at % entry.len) as isize * entry.stride
+                };
+                let len = row.len.saturating_mul(entry.len);
+                // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
+                Self::Copied(collect(len, (0..len).map(|at| unsafe { read(tensor.start(), offset(at)) }))?)
+            }
+        })
+    }
+
+    pub fn batch<'a>(&'a self, lengths: &'a [i64]) -> Batch<'a> {
+        // SAFETY: `new` found the tensor's bytes to be aligned integers of this type without gaps, and it keeps them alive.
+        unsafe {
+            match self {
+                Self::Int32(tensor) => Batch::new((*tensor.bytes()).align_to::<i32>().1, lengths),
+                Self::Int64(tensor) => Batch::new((*tensor.bytes()).align_to::<i64>().1, lengths),
+                Self::Copied(ids) => Batch::new(ids, lengths),
+            }
+        }
+    }
+}
+
 /// The source's null block and the destination's, from a pair or from one id for both.
 pub fn null_blocks(object: Option<&Bound<'_, PyAny>>) -> Result<[Option<usize>; 2]> {
     // The library tells a negative id by its top bit.
@@ -148,8 +206,19 @@ fn is_sequence(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 /// The tensor must be from [`Tensor::new`].
 fn from_tensor(tensor: &Tensor) -> Result<Vec<i64>> {
     assert!(tensor.device().is_none());
+    let read = reader(tensor)?;
+    let &[axis] = tensor.axes() else {
+        refuse!(Value, "expected a tensor with one axis, not {}", tensor.axes().len());
+    };
+    let len = axis.len;
+    // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
+    collect(len, (0..len).map(|position| unsafe { read(tensor.start(), position as isize * axis.stride) }))
+}
+
+/// The [`read`] for a tensor's type.
+fn reader(tensor: &Tensor) -> Result<unsafe fn(*const u8, isize) -> Result<i64>> {
     let element = tensor.element();
-    let read: unsafe fn(*const u8, isize) -> Result<i64> = match (element.code, element.bits) {
+    Ok(match (element.code, element.bits) {
         (DLDataTypeCode::INT, 8) => read::<i8>,
         (DLDataTypeCode::INT, 16) => read::<i16>,
         (DLDataTypeCode::INT, 32) => read::<i32>,
@@ -163,13 +232,7 @@ fn from_tensor(tensor: &Tensor) -> Result<Vec<i64>> {
             "expected an int32 or int64 tensor, not {}; smaller or unsigned integers will also do",
             dtype::describe(element)
         ),
-    };
-    let &[axis] = tensor.axes() else {
-        refuse!(Value, "expected a tensor with one axis, not {}", tensor.axes().len());
-    };
-    let len = axis.len;
-    // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
-    collect(len, (0..len).map(|position| unsafe { read(tensor.start(), position as isize * axis.stride) }))
+    })
 }
 
 /// # Safety

@@ -102,7 +102,7 @@ fn add<'a>(job: &mut Job<'a>, plan: &'a Plan, step: &'a Step) -> kvpack::Result<
 
 /// Bumps each torch tensor's version counter, so that `backward()` refuses the values that it saved from them.
 /// Inference tensors have none.
-fn mark_written(tensors: &Bound<'_, PyList>) -> PyResult<()> {
+pub fn mark_written(tensors: &Bound<'_, PyList>) -> PyResult<()> {
     static INCREMENT: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
     let py = tensors.py();
     // Without one, torch may not be installed.

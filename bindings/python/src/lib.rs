@@ -1,5 +1,6 @@
 //! `kvpack._native`: turns Python's tensors and arguments into kvpack's formats and jobs.
 
+mod attention;
 mod cache;
 mod cast;
 mod convert;
@@ -52,6 +53,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        attention::attend,
         cache::Cache,
         cast::{Dequantize, Quantize, Rescale},
         convert::{convert, pack, unpack},

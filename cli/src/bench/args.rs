@@ -14,19 +14,19 @@ pub struct Args {
     /// Cases, or groups of them [default: all, or main if workloads are given]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(cases()))]
     cases: Vec<&'static [Case]>,
-    /// Workloads [default: long, medium, short and hot for a main case, long for a situation]
+    /// Workloads [default: long, medium, short and hot for a main case, long for any other]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(workloads()))]
     workloads: Vec<&'static [Workload]>,
     /// Packed layouts [default: vec and amx]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(layouts()))]
     layouts: Vec<Layout>,
-    /// Backends [default: all for a main case, with scalar only on hot; the selected one for a situation]
+    /// Backends [default: all for a main case, with scalar only on hot; the selected one for any other]
     #[arg(short, long, value_delimiter = ',')]
     pub backends: Vec<Backend>,
     /// Thread counts, for kvpack and the floors alike
     #[arg(short, long, value_delimiter = ',', default_value = "1")]
     threads: Vec<NonZeroU16>,
-    /// Timed runs of each backend and floor [default: at least 5, or 3 for a situation]
+    /// Timed runs of each backend and floor [default: at least 5 for a main case, and 3 for any other]
     #[arg(short, long)]
     rounds: Option<NonZeroU16>,
     /// How kvpack writes out of place
@@ -78,7 +78,10 @@ impl Args {
 
     pub fn measurements(&self, host: &Host) -> Vec<Measurement> {
         let everything = self.cases.is_empty() && self.workloads.is_empty();
-        let cases = or(&self.cases, if everything { &[Case::MAIN, Case::SITUATIONS] } else { &[Case::MAIN] });
+        let cases = or(
+            &self.cases,
+            if everything { &[Case::MAIN, Case::SITUATIONS, Case::ATTENTION] } else { &[Case::MAIN] },
+        );
         let mut list = Vec::new();
         for case in cases.concat() {
             let main = Case::MAIN.iter().any(|main| main.name == case.name);
@@ -104,7 +107,7 @@ impl Args {
         let workload = Workload { layers: self.layers.map_or(workload.layers, count), ..workload };
         let backends = match main {
             true => host.available().filter(|&backend| workload.suits(backend)).collect(),
-            false => vec![host.selection.backend],
+            false => Vec::new(),
         };
         let layouts: &[Layout] =
             if self.dtype.size() == 4 { &[Layout::Vec] } else { &[Layout::Vec, Layout::Amx] };
@@ -117,7 +120,12 @@ impl Args {
                 // A case that names its own layout is the same for all of them.
                 let key = (case.name, workload, &recipe, threads);
                 if list.iter().all(|old| (old.case, old.workload, &old.recipe, old.threads) != key) {
-                    let wanted = or(&self.backends, &backends);
+                    let selected = [if recipe.queries.is_some() {
+                        host.selection.attention
+                    } else {
+                        host.selection.backend
+                    }];
+                    let wanted = or(&self.backends, or(&backends, &selected));
                     let backends =
                         Backend::ALL.iter().copied().filter(|each| wanted.contains(each)).collect();
                     list.push(Measurement { case: case.name, workload, recipe, backends, threads, rounds });
@@ -155,8 +163,11 @@ fn one_of<T: Clone + Send + Sync + 'static>(
 }
 
 fn cases() -> Vec<(&'static str, &'static [Case])> {
-    let each = Case::all().map(|case| (case.name, std::slice::from_ref(case)));
-    [("main", Case::MAIN), ("situations", Case::SITUATIONS)].into_iter().chain(each).collect()
+    let each = Case::all().chain(Case::ATTENTION).map(|case| (case.name, std::slice::from_ref(case)));
+    [("main", Case::MAIN), ("situations", Case::SITUATIONS), ("attention", Case::ATTENTION)]
+        .into_iter()
+        .chain(each)
+        .collect()
 }
 
 fn workloads() -> Vec<(&'static str, &'static [Workload])> {

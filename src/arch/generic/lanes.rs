@@ -46,10 +46,10 @@ pub trait Lanes: Copy {
 
 /// Trait methods that each consist of one `unsafe` expression.
 macro_rules! intrinsics {
-    ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? { $body:expr })*) => {$(
+    ($(fn $name:ident $([$($generics:tt)*])? ($($parameters:tt)*) $(-> $result:ty)? { $body:expr })*) => {$(
         #[inline(always)]
         #[allow(unused_unsafe)]
-        unsafe fn $name($($parameters)*) $(-> $result)? {
+        unsafe fn $name $(<$($generics)*>)? ($($parameters)*) $(-> $result)? {
             // SAFETY: the caller vouches for the CPU's features and for one vector of memory.
             unsafe { $body }
         }

@@ -1,10 +1,14 @@
 //! The loops that all backends share, generic over the vector.
 
+pub mod attention;
 pub mod cast;
 pub mod edges;
 pub mod element;
+pub mod floats;
 pub mod lanes;
+pub mod matrix;
 pub mod patches;
+pub mod product;
 pub mod rows;
 pub mod scatter;
 pub mod table;

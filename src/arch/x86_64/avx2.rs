@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use crate::arch::generic::floats::Floats;
 use crate::arch::generic::lanes::{Lanes, intrinsics};
 use crate::arch::generic::patches::Patch;
 use crate::arch::generic::table::Bytes;
@@ -18,7 +19,7 @@ pub fn kernels() -> Result<&'static Kernels, &'static str> {
     if present { Ok(&KERNELS) } else { Err("the CPU lacks AVX2, F16C or FMA") }
 }
 
-super::compile_kernels!(__m256i, "avx2,f16c,fma");
+super::compile_kernels!(__m256i, __m256, "avx2,f16c,fma");
 include!(concat!(env!("OUT_DIR"), "/avx2.rs"));
 
 pub mod sse {
@@ -95,6 +96,49 @@ impl Lanes for __m256i {
         fn min_f32(self, limit: Self) -> Self { bits(_mm256_min_ps(floats(self), floats(limit))) }
         fn if_nan(self, then: Self, otherwise: Self) -> Self {
             _mm256_blendv_epi8(otherwise, then, bits(_mm256_cmp_ps::<_CMP_UNORD_Q>(floats(self), floats(self))))
+        }
+    }
+}
+
+impl Floats for __m256 {
+    const LANES: usize = 8;
+    const SUMS: usize = 8;
+    type Halves = __m256i;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { _mm256_set1_ps(value) }
+        fn load(from: *const f32) -> Self { _mm256_loadu_ps(from) }
+        fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self) }
+        fn add(self, other: Self) -> Self { _mm256_add_ps(self, other) }
+        fn subtract(self, other: Self) -> Self { _mm256_sub_ps(self, other) }
+        fn multiply(self, other: Self) -> Self { _mm256_mul_ps(self, other) }
+        fn divide(self, other: Self) -> Self { _mm256_div_ps(self, other) }
+        fn multiply_add(self, factor: Self, term: Self) -> Self { _mm256_fmadd_ps(self, factor, term) }
+        fn at_least(self, other: Self) -> Self { _mm256_max_ps(other, self) }
+        fn at_most(self, other: Self) -> Self { _mm256_min_ps(other, self) }
+        fn exceeds_anywhere(self, other: Self) -> bool { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(self, other)) != 0 }
+        fn to_exponent(self) -> Self { floats(_mm256_slli_epi32::<23>(bits(self))) }
+
+        fn load_halves(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        fn load_e5m2(from: *const u8) -> __m256i { _mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()))) }
+        fn load_e4m3(from: *const u8) -> __m256i {{
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+            _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)))
+        }}
+        fn from_f16(halves: __m256i) -> [Self; 2] {
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))]
+        }
+        fn from_bf16(halves: __m256i) -> [Self; 2] {{
+            let (dealt, zero) = (_mm256_permute4x64_epi64::<0b11_01_10_00>(halves), _mm256_setzero_si256());
+            [floats(_mm256_unpacklo_epi16(zero, dealt)), floats(_mm256_unpackhi_epi16(zero, dealt))]
+        }}
+        fn from_f16_pairs(halves: __m256i) -> [Self; 2] {{
+            let in_lanes = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+            Self::from_f16(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(halves, in_lanes)))
+        }}
+        fn from_bf16_pairs(halves: __m256i) -> [Self; 2] {
+            [floats(_mm256_slli_epi32::<16>(halves)), floats(_mm256_and_si256(halves, _mm256_set1_epi32(!0xffff)))]
         }
     }
 }

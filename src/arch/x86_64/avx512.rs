@@ -1,8 +1,9 @@
-//! The `avx512` backend. It needs nothing newer than Skylake's AVX-512.
+//! The `avx512` backend. It needs nothing newer than Skylake's AVX-512, and its attention uses more if that is there.
 
 use std::arch::x86_64::*;
 
 use super::avx2;
+use crate::arch::generic::floats::Floats;
 use crate::arch::generic::lanes::{Lanes, intrinsics};
 use crate::arch::generic::patches::Patch;
 use crate::arch::generic::table::Bytes;
@@ -10,7 +11,11 @@ use crate::arch::generic::{self, Vector};
 use crate::arch::{Area, Grid, Kernels, Rows, Shuffle, Traffic};
 use crate::pattern::{Axis, Direction, Pattern};
 
-pub const KERNELS: Kernels = Kernels { shuffles: &[SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES], ..BASE };
+pub const KERNELS: Kernels = Kernels {
+    shuffles: &[SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES],
+    attention: super::bf16::ATTENTION,
+    ..BASE
+};
 
 pub fn kernels() -> Result<&'static Kernels, &'static str> {
     let present = is_x86_feature_detected!("avx512f")
@@ -22,7 +27,7 @@ pub fn kernels() -> Result<&'static Kernels, &'static str> {
     if present { avx2::kernels().and(Ok(&KERNELS)) } else { Err("the CPU lacks AVX-512 F, BW, DQ or VL") }
 }
 
-super::compile_kernels!(__m512i, "avx512f,avx512bw,avx512dq,avx512vl");
+super::compile_kernels!(__m512i, __m512, "avx512f,avx512bw,avx512dq,avx512vl", then avx2::attention::product_for);
 include!(concat!(env!("OUT_DIR"), "/avx512.rs"));
 
 impl Vector for __m512i {
@@ -93,6 +98,49 @@ impl Lanes for __m512i {
         fn min_f32(self, limit: Self) -> Self { bits(_mm512_min_ps(floats(self), floats(limit))) }
         fn if_nan(self, then: Self, otherwise: Self) -> Self {
             _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(floats(self), floats(self)), otherwise, then)
+        }
+    }
+}
+
+impl Floats for __m512 {
+    const LANES: usize = 16;
+    const SUMS: usize = 16;
+    type Halves = __m512i;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
+        fn load(from: *const f32) -> Self { _mm512_loadu_ps(from) }
+        fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self) }
+        fn add(self, other: Self) -> Self { _mm512_add_ps(self, other) }
+        fn subtract(self, other: Self) -> Self { _mm512_sub_ps(self, other) }
+        fn multiply(self, other: Self) -> Self { _mm512_mul_ps(self, other) }
+        fn divide(self, other: Self) -> Self { _mm512_div_ps(self, other) }
+        fn multiply_add(self, factor: Self, term: Self) -> Self { _mm512_fmadd_ps(self, factor, term) }
+        fn at_least(self, other: Self) -> Self { _mm512_max_ps(other, self) }
+        fn at_most(self, other: Self) -> Self { _mm512_min_ps(other, self) }
+        fn exceeds_anywhere(self, other: Self) -> bool { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(self, other) != 0 }
+        fn to_exponent(self) -> Self { floats(_mm512_slli_epi32::<23>(bits(self))) }
+
+        fn load_halves(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        fn load_e5m2(from: *const u8) -> __m512i { _mm512_slli_epi16::<8>(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast()))) }
+        fn load_e4m3(from: *const u8) -> __m512i {{
+            let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
+            let carried = _mm512_add_epi16(shifted, _mm512_set1_epi16(0x80));
+            _mm512_xor_si512(shifted, _mm512_and_si512(carried, _mm512_set1_epi16(0x4000)))
+        }}
+        fn from_f16(halves: __m512i) -> [Self; 2] {
+            [_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves))]
+        }
+        fn from_bf16(halves: __m512i) -> [Self; 2] {{
+            let [low, high] = std::mem::transmute::<[u16; 64], [__m512i; 2]>(std::array::from_fn(|at| at as u16 / 2));
+            [floats(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, low, halves)), floats(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, high, halves))]
+        }}
+        fn from_f16_pairs(halves: __m512i) -> [Self; 2] {{
+            let dealt = std::mem::transmute::<[u16; 32], __m512i>(std::array::from_fn(|at| (at % 16 * 2 + at / 16) as u16));
+            Self::from_f16(_mm512_permutexvar_epi16(dealt, halves))
+        }}
+        fn from_bf16_pairs(halves: __m512i) -> [Self; 2] {
+            [floats(_mm512_slli_epi32::<16>(halves)), floats(_mm512_and_si512(halves, _mm512_set1_epi32(!0xffff)))]
         }
     }
 }

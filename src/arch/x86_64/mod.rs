@@ -4,12 +4,15 @@
 pub mod amx;
 pub mod avx2;
 pub mod avx512;
+mod bf16;
 #[cfg(kvpack_emulated)]
 pub mod emulated;
 
-/// Compiles the generic loops for a vector type, with the features that it needs. `BASE` is their table.
+/// Compiles the generic loops for a width of vector, with the features that it needs. `BASE` is their table.
 macro_rules! compile_kernels {
-    ($vector:ty, $features:literal) => {
+    ($vector:ty, $floats:ty, $features:literal $(, then $narrower:expr)?) => {
+        generic::product::compile_attention!(#[target_feature(enable = $features)] $floats $(, then $narrower)?);
+
         const BASE: Kernels = Kernels {
             shuffles: &[],
             edge: generic::edges::shuffle,
@@ -18,6 +21,7 @@ macro_rules! compile_kernels {
             cast: generic::cast::cast_table!(cast),
             look_up: [look_up::<1>, look_up::<2>, look_up::<4>],
             streaming: Some(crate::arch::Streaming { copy: copy::<true>, sender }),
+            attention: attention::KERNELS,
             setup: None,
         };
 

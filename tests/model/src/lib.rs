@@ -2,7 +2,9 @@
 //!
 //! A [`Case`] describes one call. The oracle works out its result from the documented formulas, using
 //! kvpack's types only as plain data, and [`Case::check`] compares every byte that kvpack could have touched.
+//! A [`Step`] is the same for attention.
 
+mod attention;
 mod cache;
 mod case;
 mod choices;
@@ -14,6 +16,7 @@ mod oracle;
 mod requests;
 mod run;
 
+pub use attention::Step;
 pub use cache::{Cache, Form};
 pub use case::{Case, List, Runner, Target};
 pub use generate::Family;

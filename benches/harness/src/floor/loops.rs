@@ -53,7 +53,7 @@ impl Loop {
     /// # Safety
     ///
     /// Each span must be readable at `from` and writable at `to`, and nothing else may use its `to`. For
-    /// touch the two are the same; for a copy they must not overlap.
+    /// read and touch the two are the same; for a copy they must not overlap.
     pub unsafe fn run(self, spans: &[Span]) {
         // SAFETY: the caller's promise; `candidates` offers only the widths that the CPU has.
         unsafe {
@@ -100,6 +100,7 @@ impl Loop {
                 unsafe {
                     let to = span.to.add(edge.start);
                     match self.floor {
+                        Floor::Read => read(to, edge.len()),
                         Floor::Touch => invert(to, edge.len()),
                         _ => span.from.add(edge.start).copy_to_nonoverlapping(to, edge.len()),
                     }
@@ -109,7 +110,7 @@ impl Loop {
     }
 }
 
-/// Defines `Loop::$name`, which touches or streams with one vector type.
+/// Defines `Loop::$name`, which reads, touches or streams with one vector type.
 #[cfg(target_arch = "x86_64")]
 macro_rules! vector_loop {
     ($name:ident, $feature:literal, $vector:ty, $splat:ident, $load:ident, $xor:ident, $store:ident, $stream:ident) => {
@@ -122,6 +123,11 @@ macro_rules! vector_loop {
                 const COUNT: usize = STEP / size_of::<$vector>();
                 // SAFETY: the caller vouches for the spans, and `walk` gives steps within them, aligned at `to`.
                 unsafe {
+                    if self.floor == Floor::Read {
+                        return self.walk(spans, |_, at| {
+                            (0..COUNT).for_each(|index| _ = at.cast::<$vector>().add(index).read_volatile())
+                        });
+                    }
                     if self.floor == Floor::Touch {
                         return self.walk(spans, |_, to| {
                             for at in (0..COUNT).map(|index| to.cast::<$vector>().add(index)) {
@@ -151,14 +157,19 @@ vector_loop! { run_baseline, "sse2", __m128i, _mm_set1_epi32, _mm_load_si128, _m
 
 #[cfg(not(target_arch = "x86_64"))]
 impl Loop {
-    /// Touch only, vectorised by the compiler.
+    /// Read and touch only, vectorised by the compiler.
     ///
     /// # Safety
     ///
     /// As for [`run`](Self::run).
     unsafe fn run_baseline(self, spans: &[Span]) {
         // SAFETY: the caller vouches for the spans, and `walk` gives steps within them.
-        unsafe { self.walk(spans, |_, to| invert(to, STEP)) }
+        unsafe {
+            self.walk(
+                spans,
+                |_, to| if self.floor == Floor::Read { read(to, STEP) } else { invert(to, STEP) },
+            )
+        }
     }
 }
 
@@ -180,6 +191,17 @@ fn vector_widths() -> &'static [usize] {
 unsafe fn invert(at: *mut u8, len: usize) {
     // SAFETY: the caller gives bytes that it alone may use.
     unsafe { std::slice::from_raw_parts_mut(at, len) }.iter_mut().for_each(|byte| *byte = !*byte);
+}
+
+/// # Safety
+///
+/// The bytes must be readable.
+#[inline(always)]
+unsafe fn read(at: *const u8, len: usize) {
+    // SAFETY: the caller gives bytes that it may read.
+    std::hint::black_box(
+        unsafe { std::slice::from_raw_parts(at, len) }.iter().fold(0, |all, byte| all ^ byte),
+    );
 }
 
 impl Prefetch {

@@ -9,9 +9,11 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::Result;
 pub(crate) use loops::Loop;
 
-/// A way to move memory that no packer can be expected to beat.
+/// A way to move memory that no kernel can be expected to beat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Floor {
+    /// Only loads every byte.
+    Read,
     /// Loads, changes and stores every byte where it lies.
     Touch,
     /// The C library's `memcpy`, a block at a time.
@@ -24,6 +26,7 @@ impl Floor {
     /// The name in tables and records.
     pub const fn name(self) -> &'static str {
         match self {
+            Self::Read => "read",
             Self::Touch => "touch",
             Self::Memcpy => "memcpy",
             Self::Stream => "stream",
@@ -102,10 +105,14 @@ mod tests {
         fastrand::Rng::with_seed(0).fill(&mut source);
         let blocks = [(100_001, 70_003), (64, 65_536), (70_000, 5), (80_000, 4096)];
         for team in [1, 2].map(|threads| Team::new(threads).unwrap()) {
-            for &floor in [true, false].into_iter().flat_map(Floor::of) {
+            for &floor in [true, false].into_iter().flat_map(Floor::of).chain([&Floor::Read]) {
                 let mut expected = vec![7; source.len()];
                 for at in blocks.iter().flat_map(|&(start, len)| start..start + len) {
-                    expected[at] = if floor == Floor::Touch { !7 } else { source[at] };
+                    expected[at] = match floor {
+                        Floor::Read => 7,
+                        Floor::Touch => !7,
+                        _ => source[at],
+                    };
                 }
                 for candidate in Loop::candidates(floor) {
                     let mut found = vec![7; source.len()];

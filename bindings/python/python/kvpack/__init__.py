@@ -1,7 +1,8 @@
-"""Packs an LLM's KV cache into the order that CPU attention reads.
+"""Packs an LLM's KV cache into the order that CPU attention reads, and reads that order too.
 
 `pack` and `unpack` work in place on vLLM's fused cache. `convert` does everything else, between two
-`Cache` descriptions. Tensors are never copied, and after an error every layer is unchanged.
+`Cache` descriptions, and `attend` is decode attention over one. Tensors are never copied, and after an
+error nothing has been written.
 """
 
 from ._native import (
@@ -11,6 +12,7 @@ from ._native import (
     Quantize,
     Rescale,
     __version__,
+    attend,
     backends,
     convert,
     enable_backend,
@@ -28,6 +30,7 @@ __all__ = [
     "Quantize",
     "Rescale",
     "__version__",
+    "attend",
     "backends",
     "convert",
     "enable_backend",

@@ -12,6 +12,7 @@ __all__ = [
     "_plans_built",
     "_run_program",
     "_tile_shapes",
+    "attend",
     "backends",
     "convert",
     "enable_backend",
@@ -124,6 +125,22 @@ class Rescale:
     @property
     def value_scale(self) -> Any: ...
 
+def attend(
+    query: _Tensor,
+    cache: Cache,
+    block_tables: _Tensor | Sequence[_Ids],
+    lengths: _Ids,
+    *,
+    out: _Tensor,
+    query_starts: _Ids | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: _Tensor | Sequence[float] | None = None,
+    cast: Dequantize | Literal["round"] | None = None,
+    backend: str | None = None,
+    threads: _Threads = 1,
+) -> None: ...
 def convert(
     source: Cache,
     destination: Cache,

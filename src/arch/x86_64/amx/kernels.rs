@@ -14,6 +14,7 @@ const ROW_BYTES: usize = 64;
 pub static KERNELS: Kernels = Kernels {
     shuffles: &[SHUFFLES, avx512::SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES],
     copy,
+    attention: super::product::ATTENTION,
     setup: Some(Setup { from_rows: ROWS, enter: kvpack_amx_enter, leave: kvpack_amx_leave }),
     ..avx512::KERNELS
 };

@@ -1,8 +1,9 @@
-//! The `amx` backend: tiles gather and scatter strided rows, and AVX-512 shuffles the lanes.
+//! The `amx` backend: tiles multiply in attention. In packing they gather and scatter rows for AVX-512 to shuffle.
 
 mod detect;
 mod kernels;
 mod probe;
+mod product;
 
 pub use probe::enable;
 

@@ -2,6 +2,7 @@
 
 mod caches;
 mod requests;
+mod steps;
 
 use kvpack::{Cast, DType, Layout, Order, Rotary, Shape, Stores};
 
