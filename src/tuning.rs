@@ -117,6 +117,9 @@ pub const TICK_COPIED: usize = 512;
 pub const TICK_SHUFFLED: usize = 256;
 pub const TICK_ELEMENTS: usize = 128;
 
+/// Attention prefetches half a tile ahead, and as many more tiles as fit in this.
+pub const ATTENTION_LOOKAHEAD_BYTES: usize = 12 << 10;
+
 // Choosing a backend.
 
 /// `amx` must take at most this share of `avx512`'s time, so that noise does not choose it.

@@ -232,7 +232,7 @@ impl<'a> Work<'a> {
     ///
     /// As for [`run`](Self::run), with the backend set up.
     unsafe fn attend(&self, place: Place, next: Option<Place>, traffic: &mut Traffic) {
-        let (attention, queries) = (self.attention, place.queries());
+        let (attention, queries, segment) = (self.attention, place.queries(), self.segment(place));
         let (rows, value_dim) = (attention.rows[0], attention.format.shape().value_dim);
         let taken = if attention.matrices[0].takes_bf16 { DType::Bf16 } else { DType::F32 };
         let mut band = [const { MaybeUninit::<Row>::uninit() }; BAND];
@@ -253,7 +253,7 @@ impl<'a> Work<'a> {
             }
             (attention.kernels.attention.attend)(&Part {
                 matrices: &attention.matrices,
-                segment: self.segment(place),
+                segment: segment.clone(),
                 queries: band.as_ptr().cast(),
                 visible: &visible[..queries.len()],
                 scale: attention.scale * attention.scales(place.head)[0] * LOG2_E,
@@ -262,7 +262,7 @@ impl<'a> Work<'a> {
                     start: self.states(place, queries.start).at(place.segment, 0),
                     stride: State::bytes(value_dim),
                 },
-                then: next.and_then(|next| self.segment(next).next()),
+                then: next.map_or(Segment { tokens: 0..0, ..segment }, |next| self.segment(next)),
             });
         }
     }

@@ -24,16 +24,18 @@
 //!
 //! Scores are in base 2 and peaks are whole numbers, so shrinking is exact. Weights and sums are f32.
 
+use std::iter::Chain;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::align_frame;
 use super::floats::Floats;
 use super::matrix::Matrix;
-use super::product::{BAND, DEPTH, Operands, Product, Row, WIDEST_STRIP};
+use super::product::{BAND, DEPTH, Next, Operands, Product, Row, WIDEST_STRIP};
 use crate::arch::Grid;
-use crate::format::{DType, Format, Half};
+use crate::format::{DType, Format, Half, Shape};
 use crate::pattern::Pattern;
+use crate::tuning::ATTENTION_LOOKAHEAD_BYTES;
 
 /// A longer block is taken as several tiles of this many tokens.
 pub const TILE_TOKENS: usize = 256;
@@ -72,7 +74,7 @@ pub struct Segment<'a> {
 /// The keys and values of up to [`TILE_TOKENS`] slots, which start at token `base`.
 #[derive(Clone, Debug)]
 pub struct Tile {
-    pub halves: [Grid; 2],
+    halves: [Grid; 2],
     base: usize,
     slots: usize,
     /// The slots that hold the segment's tokens.
@@ -132,8 +134,44 @@ pub struct Part<'a> {
     pub scale: f32,
     pub soft_cap: Option<f32>,
     pub states: Grid,
-    /// The tile that will be read after this part.
-    pub then: Option<Tile>,
+    /// What will be read after this part.
+    pub then: Segment<'a>,
+}
+
+/// Runs ahead of a part's tiles, and says what their two products should prefetch.
+struct Lookahead<'a> {
+    tiles: Chain<Segment<'a>, Segment<'a>>,
+    /// The last that it gave.
+    halves: Option<[Grid; 2]>,
+    shape: Shape,
+}
+
+impl<'a> Lookahead<'a> {
+    #[inline(always)]
+    fn new(part: &Part<'a>) -> Self {
+        let (format, mut tiles) = (part.segment.format, part.segment.clone().chain(part.then.clone()));
+        let shape = format.shape();
+        let tile_bytes = shape.block_size * shape.row() * format.dtype().size();
+        let halves =
+            tiles.by_ref().take(1 + ATTENTION_LOOKAHEAD_BYTES / tile_bytes).last().map(|tile| tile.halves);
+        Self { tiles, halves, shape }
+    }
+
+    /// For a tile with so many live tokens. At the end it names the tile itself, which costs nothing.
+    #[inline(always)]
+    fn next(&mut self, own: [Grid; 2], live: usize) -> [Next; 2] {
+        let after = self.tiles.next().map(|tile| tile.halves);
+        let [_, values] = std::mem::replace(&mut self.halves, after).unwrap_or(own).map(|half| half.start);
+        let [next_keys, next_values] = after.unwrap_or(own).map(|half| half.start);
+        if live < self.shape.block_size {
+            [Next::Matrix(next_keys), Next::Matrix(next_values)]
+        } else if self.shape.key_dim == self.shape.value_dim {
+            // Half a tile less keeps more of it in the first-level cache.
+            [Next::Run(values), Next::Run(next_keys)]
+        } else {
+            [Next::Run(next_keys), Next::Run(next_values)]
+        }
+    }
 }
 
 /// # Safety
@@ -152,11 +190,9 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
     unsafe {
         let (mut peaks, mut totals) = ([f32::MIN; BAND], [V::splat(0.0); BAND]);
         states.start.write_bytes(0, queries * State::bytes(shape.value_dim));
-        let mut tiles = part.segment.clone();
-        let mut upcoming = tiles.next();
-        while let Some(Tile { halves, base, slots, live }) = upcoming {
-            upcoming = tiles.next();
-            let next = upcoming.as_ref().or(part.then.as_ref()).map_or(halves, |next| next.halves);
+        let mut lookahead = Lookahead::new(part);
+        for Tile { halves, base, slots, live } in part.segment.clone() {
+            let next = lookahead.next(halves, live.len());
             // Whole strips are quicker than edges, and the other slots' scores are hidden below.
             let covered = live.start - live.start % WIDEST_STRIP..live.end.next_multiple_of(WIDEST_STRIP);
             for query in 0..queries {
@@ -172,7 +208,7 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
                 columns: covered.start..covered.end.min(slots),
                 sums: scores,
                 factor: part.scale,
-                next: next[0].start,
+                next: next[0],
             });
             for (query, visible) in visible.iter().enumerate() {
                 let row =
@@ -203,7 +239,7 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
                 columns: 0..shape.value_dim,
                 sums: states,
                 factor: 1.0,
-                next: next[1].start,
+                next: next[1],
             });
         }
         for query in 0..queries {

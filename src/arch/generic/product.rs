@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::element::{Bf16, F16, F32, Fp8};
 use super::floats::Floats;
 use super::lanes::intrinsics;
-use crate::arch::hint::prefetch;
+use crate::arch::hint::prefetch_near;
 use crate::arch::{Grid, LINE};
 use crate::pattern::{Axis, Pattern};
 
@@ -38,8 +38,67 @@ pub struct Operands {
     pub columns: Range<usize>,
     pub sums: Grid,
     pub factor: f32,
-    /// The matrix to prefetch meanwhile, which need not be readable.
-    pub next: *const u8,
+    pub next: Next,
+}
+
+/// What a product prefetches meanwhile, which need not be readable.
+#[derive(Clone, Copy, Debug)]
+pub enum Next {
+    /// As many bytes as it reads, in address order, which the hardware's prefetcher then follows too.
+    Run(*const u8),
+    /// The places that it reads, in the matrix that starts here.
+    Matrix(*const u8),
+}
+
+/// Prefetches [`Next`], in step with a product that reads so many `rows` of a strip at a time.
+pub struct Prefetcher {
+    at: *const u8,
+    strip: *const u8,
+    /// The bytes from one piece to the next, from one patch, and from one strip.
+    strides: [usize; 3],
+}
+
+impl Prefetcher {
+    /// Those rows lie in so many pieces, of so many bytes.
+    #[inline(always)]
+    fn pieces<V: Floats, R: Reader<V>>(rows: usize) -> (usize, usize) {
+        let pieces = R::PATTERN.width.map_or(rows, |width| (2 * V::LANES).div_ceil(width));
+        (pieces, rows * 2 * V::LANES * R::SIZE / pieces)
+    }
+
+    #[inline(always)]
+    pub fn new<V: Floats, R: Reader<V>>(operands: &Operands, rows: usize) -> Self {
+        let (pieces, bytes) = Self::pieces::<V, R>(rows);
+        let origin = Grid { start: std::ptr::null_mut(), ..operands.matrix };
+        let offset = |row, column| R::at(origin, row, column).start.addr();
+        let (at, strides) = match operands.next {
+            Next::Run(start) => {
+                (start, [bytes, pieces * bytes, operands.rows.len() * 2 * V::LANES * R::SIZE])
+            }
+            Next::Matrix(start) => (
+                start.wrapping_add(offset(operands.rows.start, operands.columns.start)),
+                [origin.stride, offset(rows, 0), offset(0, 2 * V::LANES)],
+            ),
+        };
+        Self { at, strip: at, strides }
+    }
+
+    #[inline(always)]
+    pub fn patch<V: Floats, R: Reader<V>>(&mut self, rows: usize) {
+        let (pieces, bytes) = Self::pieces::<V, R>(rows);
+        for piece in 0..pieces {
+            for line in 0..bytes.div_ceil(LINE) {
+                prefetch_near(self.at.wrapping_add(piece * self.strides[0] + line * LINE));
+            }
+        }
+        self.at = self.at.wrapping_add(self.strides[1]);
+    }
+
+    #[inline(always)]
+    pub fn end_strip(&mut self) {
+        self.strip = self.strip.wrapping_add(self.strides[2]);
+        self.at = self.strip;
+    }
 }
 
 impl Operands {
@@ -122,10 +181,9 @@ pub unsafe fn multiply<V: Floats, R: Reader<V>>(operands: &Operands) {
 unsafe fn multiply_queries<V: Floats, R: Reader<V>, const QUERIES: usize>(operands: &Operands, first: usize) {
     let Operands { matrix, ref rows, ref columns, .. } = *operands;
     let (patch_rows, strip) = (2 * R::STEP, 2 * V::LANES);
-    let patch_bytes = patch_rows * strip * R::SIZE;
     // Where registers allow, each step has sums of its own, so that neither waits for the other.
     let chains = if 4 * QUERIES <= V::SUMS { 2 } else { 1 };
-    let mut next = operands.next;
+    let mut prefetcher = Prefetcher::new::<V, R>(operands, patch_rows);
     for column in columns.clone().step_by(strip) {
         // SAFETY: the caller vouches for the CPU, and each patch, step and sum is within the operands.
         unsafe {
@@ -133,10 +191,7 @@ unsafe fn multiply_queries<V: Floats, R: Reader<V>, const QUERIES: usize>(operan
             let mut patch = R::at(matrix, rows.start, column);
             let mut left = operands.left.add(first).cast::<f32>().add(rows.start / R::STEP);
             for _ in 0..rows.len() / patch_rows {
-                for line in 0..patch_bytes.div_ceil(LINE) {
-                    prefetch(next.wrapping_add(line * LINE));
-                }
-                next = next.wrapping_add(patch_bytes);
+                prefetcher.patch::<V, R>(patch_rows);
                 let steps = R::load(patch);
                 for (query, sums) in sums.iter_mut().enumerate() {
                     for (step, right) in steps.iter().enumerate() {
@@ -148,6 +203,7 @@ unsafe fn multiply_queries<V: Floats, R: Reader<V>, const QUERIES: usize>(operan
                 }
                 (patch, left) = (R::at(patch, patch_rows, 0), left.add(2));
             }
+            prefetcher.end_strip();
             let factor = V::splat(operands.factor * R::FACTOR);
             for (query, [even, odd]) in sums.into_iter().enumerate() {
                 for vector in 0..2 {

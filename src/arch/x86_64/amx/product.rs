@@ -11,8 +11,9 @@ use crate::arch::LINE;
 use crate::arch::generic::attention::AttentionKernels;
 use crate::arch::generic::element::{Bf16, Fp8};
 use crate::arch::generic::floats::Floats;
-use crate::arch::generic::product::{BAND, DEPTH, IN_PAIRS, IN_ROWS, InPairs, InRows, Operands, Product};
-use crate::arch::hint::prefetch;
+use crate::arch::generic::product::{
+    BAND, DEPTH, IN_PAIRS, IN_ROWS, InPairs, InRows, Operands, Prefetcher, Product,
+};
 use crate::arch::x86_64::bf16::Zipped;
 use crate::arch::x86_64::{avx2, avx512};
 use crate::format::DType;
@@ -70,7 +71,8 @@ unsafe fn multiply<R: Zipped>(operands: &Operands) {
     let Operands { matrix, ref rows, ref columns, queries, .. } = *operands;
     let mut lefts = [const { MaybeUninit::<Tile>::uninit() }; DEPTH / SQUARE];
     let mut stages = [const { MaybeUninit::<[Tile; 2]>::uninit() }; 4];
-    let (mut sums, mut next) = (MaybeUninit::<[Tile; 2]>::uninit(), operands.next);
+    let (mut sums, mut prefetcher) =
+        (MaybeUninit::<[Tile; 2]>::uninit(), Prefetcher::new::<__m512, R>(operands, 2));
     let sums = sums.as_mut_ptr().cast::<__m512>();
     // SAFETY: the caller vouches for the CPU, the tiles' set-up and the operands, which are whole squares. The rows of
     // a left tile that no query fills reach only rows of the sums that are never read.
@@ -90,10 +92,7 @@ unsafe fn multiply<R: Zipped>(operands: &Operands) {
                 let stage = stages[index % stages.len()].as_mut_ptr().cast::<__m512i>();
                 let is_staged = (R::PATTERN, R::SIZE) != (IN_PAIRS, 2);
                 for pair in 0..SQUARE / 2 {
-                    for _ in 0..R::SIZE {
-                        prefetch(next);
-                        next = next.wrapping_add(LINE);
-                    }
+                    prefetcher.patch::<__m512, R>(2);
                     if is_staged {
                         let [first, second] = R::zip(R::at(square, 2 * pair, 0));
                         stage.add(pair).write(first);
@@ -115,6 +114,7 @@ unsafe fn multiply<R: Zipped>(operands: &Operands) {
                     options(nostack, readonly, preserves_flags),
                 );
             }
+            prefetcher.end_strip();
             asm!(
                 "tilestored [{sums} + {line}], tmm0",
                 "tilestored [{sums} + {line} + {tile}], tmm1",
