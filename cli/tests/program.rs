@@ -61,17 +61,20 @@ fn info_names_the_selection_and_every_backend() {
 #[test]
 fn check_passes_or_skips_every_backend_by_name() {
     let report = output("portable", "check --expect portable");
-    let (reference, consumer) = report.split_once("TDPBF16PS").unwrap();
+    let (conversions, attention) = report.split_once("Attention against").unwrap();
     for &backend in Backend::ALL {
-        let line = reference.lines().find(|line| line.starts_with(&format!("  {backend}"))).unwrap();
-        let least = if backend == Backend::Scalar { 300 } else { 900 };
-        match line.split_once(": passed ") {
-            Some((_, count)) => assert!(count.split(' ').next().unwrap().parse::<usize>().unwrap() > least),
-            None => assert!(backend.enable().is_err() && line.contains(": skipped: "), "{line}"),
+        for (section, least) in
+            [(conversions, if backend == Backend::Scalar { 300 } else { 900 }), (attention, 200)]
+        {
+            let line = section.lines().find(|line| line.starts_with(&format!("  {backend}"))).unwrap();
+            match line.split_once(": passed ") {
+                Some((_, count)) => {
+                    assert!(count.split(' ').next().unwrap().parse::<usize>().unwrap() > least)
+                }
+                None => assert!(backend.enable().is_err() && line.contains(": skipped: "), "{line}"),
+            }
         }
     }
-    let verdict = if Backend::Amx.enable().is_ok() { "passed" } else { "skipped" };
-    assert!(consumer.contains(&format!("portable: {verdict}")), "{consumer}");
 }
 
 #[test]

@@ -14,7 +14,7 @@ mod traffic;
 #[cfg(target_arch = "x86_64")]
 pub mod x86_64;
 
-pub use generic::attention::{Merge, Part, Segment, State, TILE_TOKENS};
+pub use generic::attention::{Merge, Part, Segment, State, tile_tokens};
 pub use generic::element::Quantizer;
 pub use generic::matrix::Matrix;
 pub use generic::product::{BAND, DEPTH as MOST_CHANNELS, Row};

@@ -8,13 +8,13 @@ use std::cell::UnsafeCell;
 use std::f32::consts::LOG2_E;
 use std::mem::{MaybeUninit, take};
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 use super::batch::Sequence;
 use super::{Attention, Batch, reference};
 use crate::arch::{
-    BAND, Grid, LINE, Merge, Part, Quantizer, Row, Rows, Segment, State, TILE_TOKENS, Traffic,
+    BAND, Grid, LINE, Merge, Part, Quantizer, Row, Rows, Segment, State, Traffic, tile_tokens,
 };
 use crate::format::DType;
 use crate::select::Backend;
@@ -27,8 +27,11 @@ const SEGMENT_TOKENS_FOR_A_QUERY: usize = 16;
 /// Starting and ending a part takes about as long as reading this many tokens.
 const PART_TOKENS: usize = 16;
 
-/// The memory of finished work, kept for the next. No thread waits for it, since a forked child could wait for ever.
-static KEPT: Mutex<Vec<Memory>> = Mutex::new(Vec::new());
+/// The memory of finished work, kept for the next. No thread waits long for it, since a forked child could for ever.
+fn kept() -> Option<MutexGuard<'static, Vec<Memory>>> {
+    static KEPT: Mutex<Vec<Memory>> = Mutex::new(Vec::new());
+    (0..1000).find_map(|_| KEPT.try_lock().ok())
+}
 
 /// The starts of checked buffers.
 #[derive(Clone, Copy, Debug)]
@@ -104,7 +107,7 @@ struct Place<'a> {
 impl<'a> Work<'a> {
     /// Checks the batch, whose [`tokens`](Batch::tokens) must have passed.
     pub fn new(attention: &'a Attention, batch: &Batch, tensors: Tensors) -> Result<Self> {
-        let kept = KEPT.try_lock().ok().and_then(|mut kept| kept.pop());
+        let kept = kept().and_then(|mut kept| kept.pop());
         let mut work = Self { attention, tensors, memory: kept.unwrap_or_default(), positions: 0 };
         let (Memory { requests, blocks, ended, states }, shape) =
             (&mut work.memory, attention.format.shape());
@@ -331,7 +334,7 @@ impl Drop for Work<'_> {
         requests.clear();
         blocks.clear();
         ended.clear();
-        if let Ok(mut kept) = KEPT.try_lock() {
+        if let Some(mut kept) = kept() {
             kept.push(take(&mut self.memory));
         }
     }
@@ -345,7 +348,7 @@ impl Cuts {
             sequence.queries.len() * attention.group(),
         );
         // Segments of equal length share out evenly, and those of whole tiles have no edges.
-        let (tile, base) = (shape.block_size.min(TILE_TOKENS), first - first % shape.block_size);
+        let (tile, base) = (tile_tokens(shape.block_size), first - first % shape.block_size);
         let origin = first - (first - base) % tile;
         let (tokens, longest) =
             (length - origin, SEGMENT_TOKENS.max(queries.saturating_mul(SEGMENT_TOKENS_FOR_A_QUERY)));

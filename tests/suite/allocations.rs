@@ -4,10 +4,12 @@ use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::cell::Cell;
 
 use kvpack::DType::{Bf16, F8E4M3, F16, F32};
-use kvpack::{Backend, Cast, Error, Format, Job, Layout, Order, Piece, Plan, Shape, Stores};
+use kvpack::{
+    Attention, Backend, Batch, Cast, Error, Format, Job, Layout, Order, Piece, Plan, Shape, Stores,
+};
 use kvpack_model::{Cache, Case, Form, List, Target, buffer, buffer_mut};
 
-use crate::{Tests, named};
+use crate::{Tests, child, named};
 
 pub const TESTS: Tests<fn(Backend)> = named![
     scratch_is_small_and_kept,
@@ -17,7 +19,8 @@ pub const TESTS: Tests<fn(Backend)> = named![
 pub const JOB_TESTS: Tests<fn()> = named![
     what_cannot_be_allocated_is_refused_before_any_write,
     pieces_without_memory_share_the_jobs_scratch,
-    a_split_job_reuses_the_threads_scratch
+    a_split_job_reuses_the_threads_scratch,
+    attention_allocates_nothing_once_it_is_warm
 ];
 
 /// One thread's use of the heap.
@@ -228,4 +231,28 @@ fn a_split_job_reuses_the_threads_scratch() {
         })
     });
     assert_eq!(peaks, [1, 0], "in blocks");
+}
+
+/// All threads share attention's memory, so this runs in a process of its own.
+fn attention_allocates_nothing_once_it_is_warm() {
+    if !child::is_child() {
+        return child::rerun("allocations::attention_allocates_nothing_once_it_is_warm", None);
+    }
+    let shape = Shape { blocks: 40, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
+    let format = Format::fused(F32, shape, Order::HeadMajor).unwrap().with_layout(Layout::Vec).unwrap();
+    let attention = Attention::builder(format, 8, F32).sinks([0.0; 8]).build().unwrap();
+    let (cache, query, table) =
+        (vec![1f32; format.elements()], [0f32; 2 * 512], Vec::from_iter((0..80).map(|id| id % 40)));
+    let run = |lengths: [usize; 2]| {
+        let mut output = [0f32; 2 * 512];
+        USAGE.set(UNUSED);
+        let result = attention.run(&query, &cache, Batch::new(&table, &lengths), &mut output);
+        (result, USAGE.get().allocations, output[0])
+    };
+    let (refused, _, output) = with_heap_limit(4096, || run([2500, 2000]));
+    assert!(matches!(refused, Err(Error::OutOfMemory { .. })) && output == 0.0, "{refused:?}");
+    assert!(matches!(run([2500, 2000]), (Ok(()), 1.., 0.9..)));
+    for lengths in [[2500, 2000], [2001, 2501], [30, 1]] {
+        assert!(matches!(run(lengths), (Ok(()), 0, 0.9..)));
+    }
 }

@@ -22,6 +22,8 @@ impl Case {
     pub const PACK_IN_PLACE: Self = case("pack-in-place", in_place);
     /// Packing from one cache into another.
     pub const PACK: Self = case("pack", |_| {});
+    /// Decode attention with Qwen3-0.6B's query heads.
+    pub const ATTEND: Self = case("attend-2", |r| attend(r, 2, 1));
 
     /// Packing and unpacking a fused, head-major cache.
     pub const MAIN: &[Self] = &[Self::PACK_IN_PLACE, Self::PACK, case("unpack", reverse)];
@@ -148,7 +150,7 @@ impl Case {
     /// Decode attention, with so many query heads for each KV head.
     pub const ATTENTION: &[Self] = &[
         case("attend-1", |r| attend(r, 1, 1)),
-        case("attend-2", |r| attend(r, 2, 1)),
+        Self::ATTEND,
         case("attend-4", |r| attend(r, 4, 1)),
         case("attend-7", |r| attend(r, 7, 1)),
         case("attend-8", |r| attend(r, 8, 1)),

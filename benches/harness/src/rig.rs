@@ -314,9 +314,8 @@ mod tests {
     #[test]
     fn attention_to_another_layout_fails_verification() {
         let mut memories = [(); 2].map(|()| Memory::default());
-        let rig = |(memory, layout)| {
-            Rig::new(memory, Case::ATTENTION[1].recipe(MODEL, layout, 64), &WORKLOAD).unwrap()
-        };
+        let rig =
+            |(memory, layout)| Rig::new(memory, Case::ATTEND.recipe(MODEL, layout, 64), &WORKLOAD).unwrap();
         let mut rigs = Vec::from_iter(memories.iter_mut().zip([Layout::Amx, Layout::Vec]).map(rig));
         let programs = Vec::from_iter(rigs.iter().map(|rig| rig.program(Backend::Portable).unwrap()));
         rigs[0].use_typical_values();

@@ -1,7 +1,7 @@
 //! `kvpack check`.
 
+mod attention;
 mod call;
-mod consumer;
 mod scenarios;
 mod stray;
 
@@ -13,7 +13,6 @@ use kvpack_model::Reference;
 
 use crate::host::{Host, label};
 use crate::progress::Progress;
-use consumer::Outcome;
 use scenarios::Scenario;
 use stray::Watch;
 
@@ -32,6 +31,19 @@ struct Tally {
     failures: Vec<String>,
 }
 
+impl Tally {
+    fn new(backend: Backend) -> Self {
+        Self { backend, passed: 0, failures: Vec::new() }
+    }
+
+    fn count(&mut self, outcome: Result<(), String>) {
+        match outcome {
+            Ok(()) => self.passed += 1,
+            Err(fault) => self.failures.push(fault),
+        }
+    }
+}
+
 pub fn run(args: &Args, host: &Host) -> Result<()> {
     let out = &mut stdout();
     host.write_heading(out)?;
@@ -41,15 +53,17 @@ pub fn run(args: &Args, host: &Host) -> Result<()> {
     }
 
     let tallies = compare(host, &scenarios::all(), |scenario| Reference::new(&scenario.call));
-    let mut failures = write_tallies(out, host, &tallies)?;
-    failures += check_consumer(out, host)?;
+    writeln!(out, "Against the layout formulas, between guard pages:")?;
+    let mut failures = write_tallies(out, host, &tallies, "conversions")?;
+    let tallies = attention::compare(host);
+    writeln!(out, "\nAttention against its definition in f64, and on a real cache:")?;
+    failures += write_tallies(out, host, &tallies, "steps")?;
     ensure!(failures == 0, "{failures} checks failed");
     Ok(writeln!(out, "\nEverything that ran passed.")?)
 }
 
 fn compare(host: &Host, scenarios: &[Scenario], reference: impl Fn(&Scenario) -> Reference) -> Vec<Tally> {
-    let mut tallies =
-        Vec::from_iter(host.available().map(|backend| Tally { backend, passed: 0, failures: Vec::new() }));
+    let mut tallies = Vec::from_iter(host.available().map(Tally::new));
     for (done, scenario) in scenarios.iter().enumerate() {
         let _progress = Progress::show(done, scenarios.len(), scenario.name);
         let mut reference = reference(scenario);
@@ -57,10 +71,9 @@ fn compare(host: &Host, scenarios: &[Scenario], reference: impl Fn(&Scenario) ->
             // Scalar takes as long as all the rest, and has no code that depends on stores or alignment.
             for tally in tallies.iter_mut().filter(|tally| variant == 0 || tally.backend != Backend::Scalar) {
                 let _watch = Watch::start(format!("{} ({description})", label(tally.backend)));
-                match reference.check(&call, tally.backend) {
-                    Ok(()) => tally.passed += 1,
-                    Err(fault) => tally.failures.push(format!("{description}: {fault}")),
-                }
+                tally.count(
+                    reference.check(&call, tally.backend).map_err(|fault| format!("{description}: {fault}")),
+                );
             }
         }
     }
@@ -68,8 +81,7 @@ fn compare(host: &Host, scenarios: &[Scenario], reference: impl Fn(&Scenario) ->
 }
 
 /// Gives the number of failures.
-fn write_tallies(out: &mut dyn Write, host: &Host, tallies: &[Tally]) -> Result<usize> {
-    writeln!(out, "Against the layout formulas, between guard pages:")?;
+fn write_tallies(out: &mut dyn Write, host: &Host, tallies: &[Tally], unit: &str) -> Result<usize> {
     for (backend, obstacle) in &host.backends {
         if let Some(reason) = obstacle {
             writeln!(out, "  {backend}: skipped: {reason}")?;
@@ -78,33 +90,12 @@ fn write_tallies(out: &mut dyn Write, host: &Host, tallies: &[Tally]) -> Result<
     for Tally { backend, passed, failures } in tallies {
         let (backend, failed) = (label(*backend), failures.len());
         match failed {
-            0 => writeln!(out, "  {backend}: passed {passed} conversions")?,
-            _ => writeln!(out, "  {backend}: FAILED {failed} of {} conversions", passed + failed)?,
+            0 => writeln!(out, "  {backend}: passed {passed} {unit}")?,
+            _ => writeln!(out, "  {backend}: FAILED {failed} of {} {unit}", passed + failed)?,
         }
         failures.iter().take(3).try_for_each(|failure| writeln!(out, "    {failure}"))?;
     }
     Ok(tallies.iter().map(|tally| tally.failures.len()).sum())
-}
-
-/// Gives the number of failures.
-fn check_consumer(out: &mut dyn Write, host: &Host) -> Result<usize> {
-    let tiles = if Backend::Amx.is_emulated() { "emulated TDPBF16PS" } else { "TDPBF16PS" };
-    writeln!(out, "\nAttention by {tiles} on a real cache that each backend packed:")?;
-    let mut failures = 0;
-    for backend in host.available() {
-        let name = label(backend);
-        match consumer::check(backend) {
-            Ok(Outcome::Passed { error, unpacked_error }) => {
-                writeln!(out, "  {name}: passed, off by {error:.4} ({unpacked_error:.1} without packing)")?;
-            }
-            Ok(Outcome::Skipped(reason)) => writeln!(out, "  {name}: skipped: {reason}")?,
-            Err(failure) => {
-                failures += 1;
-                writeln!(out, "  {name}: FAILED: {failure}")?;
-            }
-        }
-    }
-    Ok(failures)
 }
 
 #[cfg(test)]
@@ -123,7 +114,10 @@ mod tests {
             Reference::new(&kvpack_model::Case { destination, ..call.clone() })
         });
         let mut out = Vec::new();
-        assert_eq!(write_tallies(&mut out, &host, &tallies).unwrap(), 2 * host.available().count() - 1);
+        assert_eq!(
+            write_tallies(&mut out, &host, &tallies, "conversions").unwrap(),
+            2 * host.available().count() - 1
+        );
         let report = String::from_utf8(out).unwrap();
         for backend in host.available() {
             let share = if backend == Backend::Scalar { "1 of 2" } else { "2 of 5" };

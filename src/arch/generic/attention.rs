@@ -35,14 +35,21 @@ use super::product::{BAND, DEPTH, Next, Operands, Product, Row, WIDEST_STRIP};
 use crate::arch::Grid;
 use crate::format::{DType, Format, Half, Shape};
 use crate::pattern::Pattern;
-use crate::tuning::ATTENTION_LOOKAHEAD_BYTES;
+use crate::tuning::{ATTENTION_LOOKAHEAD_BYTES, CHUNK_TOKENS, WHOLE_TILE_TOKENS};
 
-/// A longer block is taken as several tiles of this many tokens.
-pub const TILE_TOKENS: usize = 256;
 /// How far a score may lie above the peak. This spares nearly every tile a search for its highest.
 const HEADROOM: f32 = 8.0;
+/// Adding this rounds to a whole number, and leaves that in the lowest bits with f32's bias.
+const ROUNDER: f32 = 12_582_912.0 + 127.0;
 
-const _: () = assert!(TILE_TOKENS <= DEPTH && TILE_TOKENS.is_multiple_of(WIDEST_STRIP));
+const _: () = assert!(WHOLE_TILE_TOKENS <= DEPTH && CHUNK_TOKENS.is_multiple_of(WIDEST_STRIP));
+
+/// The tokens that are taken at a time. A long block is cut into short tiles, so that each is like the next, which it
+/// prefetches.
+#[inline]
+pub fn tile_tokens(block_size: usize) -> usize {
+    if block_size <= WHOLE_TILE_TOKENS { block_size } else { CHUNK_TOKENS }
+}
 
 /// Finds the product for an element type and a pattern.
 pub type Products = fn(DType, Pattern) -> Option<Product>;
@@ -71,7 +78,7 @@ pub struct Segment<'a> {
     pub tokens: Range<usize>,
 }
 
-/// The keys and values of up to [`TILE_TOKENS`] slots, which start at token `base`.
+/// The keys and values of up to [`tile_tokens`] slots, which start at token `base`.
 #[derive(Clone, Debug)]
 pub struct Tile {
     halves: [Grid; 2],
@@ -92,8 +99,9 @@ impl Iterator for Segment<'_> {
         }
         let (block_size, size) = (format.shape().block_size, format.dtype().size());
         let (block, slot) = (self.blocks[start / block_size], start % block_size);
-        let first = slot - slot % TILE_TOKENS;
-        let (base, slots) = (start - slot % TILE_TOKENS, (block_size - first).min(TILE_TOKENS));
+        let most = tile_tokens(block_size);
+        let first = slot - slot % most;
+        let (base, slots) = (start - slot % most, (block_size - first).min(most));
         let halves = Half::BOTH.map(|half| {
             let (pattern, stride) = format.pattern(half);
             let start = self.buffers[half].wrapping_add(format.tile_start(half, block, self.head) * size);
@@ -351,8 +359,6 @@ unsafe fn soften<V: Floats>(scores: &mut [f32], cap: f32) {
 /// The CPU must have `V`.
 #[inline(always)]
 unsafe fn power<V: Floats>(exponent: V) -> [V; 2] {
-    /// Adding this rounds to a whole number, and leaves that in the lowest bits with f32's bias.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
     /// Of `(2 ^ x - 1) / x` from -0.5 to 0.5, with the least relative error: 4.3e-7.
     #[allow(clippy::approx_constant, reason = "the last is fitted like the others")]
     const COEFFICIENTS: [f32; 5] = [0.001_333_353_9, 0.009_666_245, 0.055_505_004, 0.240_223_51, 0.693_147_1];
@@ -372,7 +378,7 @@ unsafe fn power<V: Floats>(exponent: V) -> [V; 2] {
 /// `2 ^ exponent`, for a whole exponent of 0 or less.
 #[inline(always)]
 fn whole_power(exponent: f32) -> f32 {
-    f32::from_bits(((exponent + 127.0) as u32) << 23)
+    f32::from_bits((exponent.max(-127.0) + ROUNDER).to_bits() << 23)
 }
 
 /// # Safety

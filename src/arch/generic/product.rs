@@ -9,6 +9,7 @@ use super::lanes::intrinsics;
 use crate::arch::hint::prefetch_near;
 use crate::arch::{Grid, LINE};
 use crate::pattern::{Axis, Pattern};
+use crate::tuning::PREFETCH_AGAIN_BYTES;
 
 /// The most queries that are multiplied at once.
 pub const BAND: usize = 8;
@@ -73,7 +74,11 @@ impl Prefetcher {
         let offset = |row, column| R::at(origin, row, column).start.addr();
         let (at, strides) = match operands.next {
             Next::Run(start) => {
-                (start, [bytes, pieces * bytes, operands.rows.len() * 2 * V::LANES * R::SIZE])
+                let column = operands.rows.len() * R::SIZE;
+                (
+                    start.wrapping_add(operands.columns.start * column),
+                    [bytes, pieces * bytes, 2 * V::LANES * column],
+                )
             }
             Next::Matrix(start) => (
                 start.wrapping_add(offset(operands.rows.start, operands.columns.start)),
@@ -88,7 +93,12 @@ impl Prefetcher {
         let (pieces, bytes) = Self::pieces::<V, R>(rows);
         for piece in 0..pieces {
             for line in 0..bytes.div_ceil(LINE) {
-                prefetch_near(self.at.wrapping_add(piece * self.strides[0] + line * LINE));
+                let line = self.at.wrapping_add(piece * self.strides[0] + line * LINE);
+                prefetch_near(line);
+                // AMD's CPUs drop prefetches while memory is busy, so each line is asked for again a little later.
+                if bytes >= LINE || piece == 0 {
+                    prefetch_near(line.wrapping_sub(PREFETCH_AGAIN_BYTES));
+                }
             }
         }
         self.at = self.at.wrapping_add(self.strides[1]);

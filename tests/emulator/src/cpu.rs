@@ -5,7 +5,7 @@ use std::arch::asm;
 use iced_x86::{ConditionCode, Instruction, Register};
 
 pub const CARRY: u64 = 1;
-const PARITY: u64 = 1 << 2;
+pub const PARITY: u64 = 1 << 2;
 pub const ZERO: u64 = 1 << 6;
 const SIGN: u64 = 1 << 7;
 const OVERFLOW: u64 = 1 << 11;

@@ -80,14 +80,19 @@ impl Step {
         builder.build()
     }
 
-    /// Runs it on each backend, and compares every byte of the output. It must also get the same bits with each request
-    /// by itself, cut into pieces that run backwards.
+    /// Checks it on each backend.
     pub fn check(&self, backends: &[Backend]) -> Result<(), String> {
+        backends.iter().copied().try_for_each(self.reference())
+    }
+
+    /// A function that runs it on a backend, and compares every byte of the output. Each request must also get the same
+    /// bits by itself, cut into pieces that run backwards.
+    pub fn reference(&self) -> impl Fn(Backend) -> Result<(), String> {
         let laid = self.lay_out();
         let (tables, starts) = (self.block_tables(), self.query_starts());
         let lengths = Vec::from_iter(self.requests.iter().map(|&(length, _)| length));
-        let query = Buffer::from_bytes(laid.query.bytes(), None);
-        backends.iter().try_for_each(|&backend| {
+        move |backend| {
+            let query = Buffer::from_bytes(laid.query.bytes(), None);
             let fault = |error: kvpack::Error| format!("{backend} refused: {error}");
             let attention = self.attention(backend).map_err(fault)?;
             let [mut together, mut apart] = [(); 2].map(|()| self.rows(VALUES));
@@ -108,7 +113,7 @@ impl Step {
             is_alike
                 .then_some(())
                 .ok_or_else(|| format!("{backend}: the bits depend on the batch or the pieces"))
-        })
+        }
     }
 
     fn compare(&self, output: &Guarded, expected: &[(f64, f64)]) -> Result<(), String> {

@@ -7,6 +7,7 @@ use std::cmp::Ordering;
 use iced_x86::{Mnemonic, Mnemonic::*};
 
 use super::{Operands, Semantics};
+use crate::cpu::{CARRY, PARITY, STATUS_FLAGS, ZERO};
 
 /// A function of lanes that runs one host instruction on `xmm` registers. The first lane is also the result.
 macro_rules! host {
@@ -46,6 +47,7 @@ pub fn semantics(mnemonic: Mnemonic) -> Option<Semantics> {
             op.mask &= 1;
             compare(op);
         },
+        Vucomiss => compare_into_flags,
         Vfpclassps => classify,
         _ => return None,
     })
@@ -73,6 +75,17 @@ fn compare(op: &mut Operands) {
     op.compare::<4>(|a, b| {
         single(a).partial_cmp(&single(b)).map_or(unordered, relation) != (predicate & 4 != 0)
     });
+}
+
+fn compare_into_flags(op: &mut Operands) {
+    let [a, b] = [0, 1].map(|operand| single(op.read(operand).get::<4>(0)));
+    let flags = match a.partial_cmp(&b) {
+        None => ZERO | PARITY | CARRY,
+        Some(Ordering::Less) => CARRY,
+        Some(Ordering::Equal) => ZERO,
+        Some(Ordering::Greater) => 0,
+    };
+    op.cpu.flags = op.cpu.flags & !STATUS_FLAGS | flags;
 }
 
 fn classify(op: &mut Operands) {

@@ -80,8 +80,8 @@ fn a_wrong_stride_is_caught() {
 #[test]
 fn an_unconfigured_tile_is_caught() {
     if !cannot_run() {
-        assert_dies(libc::SIGABRT, "tile 4 is not configured", || {
-            transposes(load("_TILE(3,", "_TILE(4,"));
+        assert_dies(libc::SIGABRT, "tile 3 is not configured", || {
+            transposes(load("[0 ... 7]", "[0 ... 2]"));
         });
     }
 }
