@@ -12,7 +12,11 @@ import transformers
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = "The three largest cities of France are"
 # Its answer lies in the first block, and the decoding crosses from the second into the third.
-LONG = 'The secret word is "pineapple". ' + "On that day it rained, and we stayed at home. " * 8 + 'The secret word is "'
+LONG = (
+    'The secret word is "pineapple". '
+    + "On that day it rained, and we stayed at home. " * 8
+    + 'The secret word is "'
+)
 
 
 @pytest.mark.parametrize("prompt", [SHORT, LONG], ids=["short", "long"])

@@ -67,7 +67,7 @@ unsafe fn load(start: *const u8, offset: usize, dtype: DType) -> f64 {
             DType::F16 => start.cast::<f16>().add(offset).read().to_f64_const(),
             DType::Bf16 => start.cast::<bf16>().add(offset).read().to_f64_const(),
             DType::F32 => start.cast::<f32>().add(offset).read().into(),
-            _ => dtype.value_of_byte(start.add(offset).read()).into(),
+            _ => dtype.values_of_bytes()[usize::from(start.add(offset).read())].into(),
         }
     }
 }

@@ -240,7 +240,7 @@ impl<'a> Work<'a> {
         let taken = if attention.matrices[0].takes_bf16 { DType::Bf16 } else { DType::F32 };
         let mut band = [const { MaybeUninit::<Row>::uninit() }; BAND];
         let mut visible = [const { 0..0 }; BAND];
-        // SAFETY: the queries were checked against their buffer, and each fits a row with room for the zero. The blocks
+        // SAFETY: the queries were checked against their buffer, and each fits a row. The blocks
         // were checked against the cache, and memory was reserved for the states, which no other part has.
         unsafe {
             for ((query, row), visible) in queries.clone().zip(&mut band).zip(&mut visible) {
@@ -251,7 +251,6 @@ impl<'a> Work<'a> {
                     rows.channels,
                     traffic,
                 );
-                row.add(rows.channels).write(0.0);
                 *visible = self.visible(place.cuts, query);
             }
             (attention.kernels.attention.attend)(&Part {

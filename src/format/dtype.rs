@@ -136,10 +136,24 @@ impl DType {
         Some(Fp8 { mantissa_bits, least_exponent, largest_code, has_infinity, nan_code })
     }
 
-    /// What an element of an 8-bit type stands for.
-    #[inline]
-    pub(crate) fn value_of_byte(self, byte: u8) -> f32 {
-        self.fp8().map_or(byte.cast_signed().into(), |fp8| fp8.value(byte))
+    /// What each element of an 8-bit type stands for.
+    pub(crate) fn values_of_bytes(self) -> &'static [f32; 256] {
+        const fn values(dtype: DType) -> [f32; 256] {
+            let (mut values, mut byte) = ([0.0; 256], 0);
+            while byte < 256 {
+                values[byte] =
+                    if let Some(fp8) = dtype.fp8() { fp8.value(byte as u8) } else { byte as i8 as f32 };
+                byte += 1;
+            }
+            values
+        }
+        match self {
+            Self::F8E4M3 => &const { values(Self::F8E4M3) },
+            Self::F8E5M2 => &const { values(Self::F8E5M2) },
+            Self::F8E4M3Fnuz => &const { values(Self::F8E4M3Fnuz) },
+            Self::F8E5M2Fnuz => &const { values(Self::F8E5M2Fnuz) },
+            _ => &const { values(Self::I8) },
+        }
     }
 
     pub(crate) const fn is_bits(self) -> bool {

@@ -39,6 +39,13 @@ AT(options, key_scales, 12); AT(options, value_scales, 14); AT(options, scale_co
 AT(options, rotary_dim, 20); AT(request, null_block, 14); AT(request, source_null_block, 16);
 AT(heads, end, 2); SAME(sizeof(kvpack_heads), 16);
 AT(request, source_slots, 18); AT(request, source_slot_count, 20);
+AT(attention_options, query_heads, 2); AT(attention_options, dtype, 4); AT(attention_options, output_dtype, 5);
+AT(attention_options, query_stride, 6); AT(attention_options, output_stride, 8); AT(attention_options, scale, 10);
+AT(attention_options, soft_cap, 11); AT(attention_options, window, 12); AT(attention_options, sinks, 14);
+AT(attention_options, key_scales, 16); AT(attention_options, value_scales, 18);
+AT(attention_options, scale_count, 20); AT(attention_options, backend, 22);
+AT(batch, requests, 2); AT(batch, block_tables, 4); AT(batch, width, 6); AT(batch, lengths, 8);
+AT(batch, query_starts, 10);
 
 int main(void) {
     REFUSED(kvpack_check_abi(1, 2), ABI, "the program needs ABI 1.2");

@@ -1,4 +1,4 @@
-"""Races kvpack against vLLM's packer and token writes, torch, libxsmm, plain loops and the memory floor.
+"""Races kvpack against vLLM's packer, token writes and attention, torch, libxsmm, plain loops and the memory floor.
 
 Run it in the environment of `scripts/install-vllm`, with the allocator that vLLM's workers have:
 
@@ -32,6 +32,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import kv_postprocess_blksi
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
 
+import attention
 import kvpack
 from kvpack.vllm import reshape_and_cache
 
@@ -259,7 +260,16 @@ def call_overhead(layers: int, rounds: int) -> dict[str, float]:
     return medians({name: partial(trial, *case) for name, case in cases.items()}, rounds * 3)
 
 
-def rows(args: argparse.Namespace) -> Iterator[Row]:
+def attention_rows(args: argparse.Namespace) -> Iterator[Row]:
+    for step in attention.STEPS:
+        for layout in ("vec", "amx"):
+            yield from (
+                {"case": str(step), "layout": layout, **row}
+                for row in step.race(layout, args.layers, args.rounds)
+            )
+
+
+def packing_rows(args: argparse.Namespace) -> Iterator[Row]:
     for races in (packing, token_writes, native_jobs):
         for layout in ("vec", "amx"):
             try:
@@ -269,8 +279,12 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
                 yield {"case": races.__name__, "layout": layout, "entrant": "all", "skipped": str(error)}
 
 
+RACES = {"packing": packing_rows, "attention": attention_rows}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=RACES, action="append", help="run just these races")
     parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--blocks", type=int, default=160, help="in each layer: an even number, at least 32")
     parser.add_argument("--rounds", type=int, default=9, help="of the longest case; shorter ones get more")
@@ -301,13 +315,13 @@ def main() -> None:
     record |= {"vllm": vllm.__version__, "torch": torch.__version__, "tcmalloc": tcmalloc}
     record |= {"layers": args.layers, "blocks": args.blocks, "rounds": args.rounds}
     show(", ".join(f"{key}: {value}" for key, value in record.items()))
-    show(f"\n{'case':<28}{'layout':<8}{'entrant':<16}{'µs a layer':>11}{'GB/s':>8}{'kvpack over it':>16}")
+    show(f"\n{'case':<40}{'layout':<8}{'entrant':<16}{'µs a layer':>11}{'GB/s':>8}{'kvpack over it':>16}")
     record["rows"] = []
-    for row in rows(args):
+    for row in (row for name in args.only or RACES for row in RACES[name](args)):
         record["rows"].append(row)
         figures = "{us_a_layer:>11.1f}{gb_per_s:>8.2f}{speedup:>15.2f}x  {way}"
         result = "skipped: {skipped}" if "skipped" in row else figures
-        show(("{case:<28}{layout:<8}{entrant:<16}" + result).format(**row))
+        show(("{case:<40}{layout:<8}{entrant:<16}" + result).format(**row))
     record["overhead_us_a_tensor"] = call_overhead(args.layers, args.rounds)
     show("\nmicroseconds that a call adds for each tensor")
     for case, microseconds in record["overhead_us_a_tensor"].items():

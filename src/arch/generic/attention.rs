@@ -132,7 +132,7 @@ impl State {
 }
 
 /// It is *valid* if the segment's blocks are readable, the matrices are its format's, each query's row is filled in
-/// the type that the keys take and followed by a zero, and a [`State`] for each can be written.
+/// the type that the keys take, and a [`State`] for each can be written.
 pub struct Part<'a> {
     pub matrices: &'a [Matrix; 2],
     pub segment: Segment<'a>,

@@ -99,10 +99,9 @@ pub fn widen_f16(bits: u16) -> f32 {
     const REBIAS: u32 = (127 - 15) << 23;
     const LEAST_NORMAL: u32 = REBIAS + (1 << 23);
     let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
-    let widened = match magnitude >> 23 {
-        0 => (f32::from_bits(magnitude + LEAST_NORMAL) - f32::from_bits(LEAST_NORMAL)).to_bits(),
-        31 => magnitude + 2 * REBIAS,
-        _ => magnitude + REBIAS,
-    };
+    let [is_denormal, is_special] =
+        [0, 31].map(|exponent| u32::from(magnitude >> 23 == exponent).wrapping_neg());
+    let denormal = (f32::from_bits(magnitude + LEAST_NORMAL) - f32::from_bits(LEAST_NORMAL)).to_bits();
+    let widened = (denormal & is_denormal) | ((magnitude + REBIAS + (REBIAS & is_special)) & !is_denormal);
     f32::from_bits(sign | widened)
 }

@@ -56,8 +56,8 @@ impl Matrix {
 
     /// # Safety
     ///
-    /// Its kernels must be able to run, and the operands must be valid. Staging rounds them outwards, so the
-    /// rows of `sums` must go on to a multiple of 16 columns, and those of `left` must be finite up to even places.
+    /// Its kernels must be able to run, and the operands must be valid. Staging fills its last strip with zeros, so
+    /// the rows of `sums` must go on to a multiple of 16 columns.
     #[inline]
     pub unsafe fn multiply(&self, operands: &Operands) {
         // SAFETY: the caller vouches for it all.
@@ -99,7 +99,10 @@ impl Matrix {
                 DType::Bf16 => self.multiply_staged(operands, widen_bf16),
                 DType::F16 => self.multiply_staged(operands, widen_f16),
                 DType::F32 => self.multiply_staged(operands, |value: f32| value),
-                dtype => self.multiply_staged(operands, |code| dtype.value_of_byte(code)),
+                dtype => {
+                    let values = dtype.values_of_bytes();
+                    self.multiply_staged(operands, |code: u8| values[usize::from(code)])
+                }
             }
         }
     }
@@ -119,13 +122,11 @@ impl Matrix {
                 at(matrix, 0, column + index).start.addr().wrapping_sub(matrix.start.addr())
             });
             let offsets = &offsets[..strip.min(columns.end - column)];
-            for first in (rows.start & !1..rows.end).step_by(STAGED_ROWS) {
-                let count = (rows.end.next_multiple_of(2) - first).min(STAGED_ROWS);
+            for first in rows.clone().step_by(STAGED_ROWS) {
+                let count = (rows.end - first).min(STAGED_ROWS);
                 for (row, staged) in (first..).zip(&mut stage[..count]) {
                     let (staged, start) = (staged.write([0.0; STAGED_COLUMNS]), at(matrix, row, 0).start);
-                    for (value, &offset) in
-                        staged.iter_mut().zip(if rows.contains(&row) { offsets } else { &[] })
-                    {
+                    for (value, &offset) in staged.iter_mut().zip(offsets) {
                         // SAFETY: the element is within the operands.
                         *value = widen(unsafe { start.add(offset).cast::<T>().read() });
                     }
@@ -138,7 +139,7 @@ impl Matrix {
                     sums: Grid { start: operands.sum(0, column).cast(), ..operands.sums },
                     ..operands.clone()
                 };
-                // SAFETY: those rows were staged, and the caller vouches for what their zeros meet.
+                // SAFETY: those rows were staged, and the caller vouches for the sums of the whole strip.
                 unsafe { (self.staged.run)(&staged) };
             }
         }

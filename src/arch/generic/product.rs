@@ -28,8 +28,8 @@ pub const IN_PAIRS: Pattern = Pattern { columns: Axis::Channels, width: Some(16)
 
 /// `sums[query][column] += factor * left[query][row] * matrix[row][column]`, over some rows and columns.
 ///
-/// They are *valid* if there are 1 to [`BAND`] queries, those elements of `left` and `matrix` are initialised, and
-/// those of `sums` can be read and written.
+/// They are *valid* if there are rows and 1 to [`BAND`] queries, those elements of `left` and whole groups of `matrix`
+/// are initialised, and those of `sums` can be read and written.
 #[derive(Clone, Debug)]
 pub struct Operands {
     pub left: *const Row,
@@ -157,7 +157,7 @@ pub trait Reader<V: Floats> {
 
 impl Product {
     pub const fn of<V: Floats, R: Reader<V>>(run: unsafe fn(&Operands)) -> Self {
-        Self { run, rows: 2 * R::STEP, columns: 2 * V::LANES }
+        Self { run, rows: if R::STEP == 1 { 1 } else { 2 * R::STEP }, columns: 2 * V::LANES }
     }
 }
 
@@ -166,7 +166,19 @@ impl Product {
 /// As for [`Product::run`], with the product of this reader.
 #[inline(always)]
 pub unsafe fn multiply<V: Floats, R: Reader<V>>(operands: &Operands) {
-    let most = V::SUMS / 2;
+    let Range { start, end } = operands.rows;
+    if R::STEP == 1 {
+        for row in [(start % 2 == 1).then_some(start), (end % 2 == 1).then(|| end - 1)].into_iter().flatten()
+        {
+            // SAFETY: it is one of the operands' rows.
+            unsafe { multiply_row::<V, R>(operands, row) };
+        }
+    }
+    let (rows, most) = (start.next_multiple_of(2)..end & !1, V::SUMS / 2);
+    if rows.is_empty() {
+        return;
+    }
+    let operands = &Operands { rows, ..operands.clone() };
     for first in (0..operands.queries).step_by(most) {
         // SAFETY: the caller vouches for these queries with the rest.
         unsafe {
@@ -184,9 +196,36 @@ pub unsafe fn multiply<V: Floats, R: Reader<V>>(operands: &Operands) {
     }
 }
 
+/// Multiplies by a row whose partner in a patch is not among the operands, and may hold anything.
+///
 /// # Safety
 ///
-/// As for [`multiply`], and the operands must have `QUERIES` queries from `first` on.
+/// As for [`multiply`], with a reader whose steps are single rows.
+#[inline(always)]
+unsafe fn multiply_row<V: Floats, R: Reader<V>>(operands: &Operands, row: usize) {
+    // A row that is not stored in a pair may be the last of its buffer, so it is read as both steps.
+    let step = row % R::PATTERN.group;
+    for column in operands.columns.clone().step_by(2 * V::LANES) {
+        let patch = R::at(operands.matrix, row - step, column);
+        // SAFETY: the caller vouches for the CPU, and the row and its sums are within the operands.
+        unsafe {
+            let steps = R::load(if R::PATTERN.group == 1 { Grid { stride: 0, ..patch } } else { patch });
+            let right = if step == 0 { steps[0] } else { steps[1] };
+            for query in 0..operands.queries {
+                let left =
+                    operands.left.add(query).cast::<f32>().add(row).read() * operands.factor * R::FACTOR;
+                for (vector, right) in right.into_iter().enumerate() {
+                    let at = operands.sum(query, column + vector * V::LANES);
+                    V::splat(left).multiply_add(right, V::load(at)).store(at);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`multiply`], and the operands must have whole patches, and `QUERIES` queries from `first` on.
 #[inline(always)]
 unsafe fn multiply_queries<V: Floats, R: Reader<V>, const QUERIES: usize>(operands: &Operands, first: usize) {
     let Operands { matrix, ref rows, ref columns, .. } = *operands;

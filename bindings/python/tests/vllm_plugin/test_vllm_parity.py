@@ -117,3 +117,17 @@ def test_auto_is_the_layout_that_vllm_picks(dtype):
     for dim in CPUAttentionBackend.get_supported_head_sizes():
         expected = LAYOUT_OF[_get_attn_isa(dtype, 64, dim)]
         assert kvpack.vllm_layout(dtype, block_size=64, key_dim=dim) == expected, dim
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("num_tokens", [50, 3000])
+def test_attention_is_as_exact_as_vllms(dtype, num_tokens):
+    torch.manual_seed(0)
+    cache, query = torch.randn(47, 8, 64, 256).to(dtype), torch.randn(32, 128).to(dtype)
+    keys, values = cache.double().transpose(0, 1).flatten(1, 2)[:, :num_tokens].chunk(2, dim=2)
+    right = ((query.double().view(8, 4, 128) @ keys.mT / 128**0.5).softmax(2) @ values).view(32, 128)
+    kvpack.pack(cache, range(47), layout="vec")
+    out, packed = torch.empty_like(query[None]), kvpack.Cache.fused(cache, order="head-major", layout="vec")
+    kvpack.attend(query[None], packed, [range(47)], [num_tokens], out=out)
+    # Both are left with little but the rounding of the output.
+    assert (out[0] - right).norm() <= 1.0001 * (attend(query, cache, num_tokens, "vec") - right).norm()
