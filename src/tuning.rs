@@ -119,7 +119,7 @@ pub const TICK_ELEMENTS: usize = 128;
 
 /// Attention prefetches half a tile ahead, and as many more tiles as fit in this.
 pub const ATTENTION_LOOKAHEAD_BYTES: usize = 12 << 10;
-/// How far behind that it asks for each line again, which is a tenth faster on Zen 5.
+/// How far ahead of that it also asks for each line, which is a tenth faster on Zen 5.
 pub const PREFETCH_AGAIN_BYTES: usize = 2048;
 
 // Choosing a backend.

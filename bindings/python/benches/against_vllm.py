@@ -1,4 +1,4 @@
-"""Races kvpack against vLLM's packer, token writes and attention, torch, libxsmm, plain loops and the memory floor.
+"""Races kvpack against vLLM's packer, writes and attention, torch, libxsmm, plain loops and the floor.
 
 Run it in the environment of `scripts/install-vllm`, with the allocator that vLLM's workers have:
 

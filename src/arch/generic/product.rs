@@ -95,9 +95,9 @@ impl Prefetcher {
             for line in 0..bytes.div_ceil(LINE) {
                 let line = self.at.wrapping_add(piece * self.strides[0] + line * LINE);
                 prefetch_near(line);
-                // AMD's CPUs drop prefetches while memory is busy, so each line is asked for again a little later.
+                // AMD's CPUs drop prefetches while memory is busy, so each line is asked for twice, a little apart.
                 if bytes >= LINE || piece == 0 {
-                    prefetch_near(line.wrapping_sub(PREFETCH_AGAIN_BYTES));
+                    prefetch_near(line.wrapping_add(PREFETCH_AGAIN_BYTES));
                 }
             }
         }

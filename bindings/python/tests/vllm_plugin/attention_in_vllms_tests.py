@@ -1,4 +1,4 @@
-"""A pytest plugin that puts kvpack's attention in the place of vLLM's op, in vLLM's own `test_cpu_attn.py`."""
+"""A pytest plugin that puts kvpack's attention in the place of vLLM's op, in vLLM's `test_cpu_attn.py`."""
 
 import pytest
 
