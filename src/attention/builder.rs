@@ -171,8 +171,8 @@ impl AttentionBuilder {
             let rule = format!("it must be a positive multiple of the cache's {} heads", shape.heads);
             return refuse("the number of query heads", &heads, &rule);
         }
-        if !scale.is_finite() {
-            return refuse("the scale", &scale, "it must be finite");
+        if !(-1e30..=1e30).contains(&scale) {
+            return refuse("the scale", &scale, "it must be from -1e30 to 1e30");
         }
         if self.window == 0 {
             return refuse("the window", &0, "it counts the query's own token, so leave it out for none");

@@ -26,6 +26,8 @@ const SEGMENT_TOKENS: usize = 512;
 const SEGMENT_TOKENS_FOR_A_QUERY: usize = 16;
 /// Starting and ending a part takes about as long as reading this many tokens.
 const PART_TOKENS: usize = 16;
+/// A batch that needs more reads gigabytes, beside which allocating costs nothing.
+const KEPT_STATE_BYTES: usize = 64 << 20;
 
 /// The memory of finished work, kept for the next. No thread waits long for it, since a forked child could for ever.
 fn kept() -> Option<MutexGuard<'static, Vec<Memory>>> {
@@ -329,7 +331,10 @@ impl<'a> Work<'a> {
 
 impl Drop for Work<'_> {
     fn drop(&mut self) {
-        let Memory { requests, blocks, ended, .. } = &mut self.memory;
+        let Memory { requests, blocks, ended, states } = &mut self.memory;
+        if states.capacity() * LINE > KEPT_STATE_BYTES {
+            return;
+        }
         requests.clear();
         blocks.clear();
         ended.clear();

@@ -10,7 +10,8 @@ impl Attention {
     /// Writes the batch's attention to `output`, on the calling thread.
     ///
     /// `query` is `[tokens, query_heads, key_dim]`, and `output` is `[tokens, query_heads, value_dim]`. The cache must
-    /// already hold the keys and values of those tokens. Memory is allocated only for a larger batch than any before.
+    /// already hold the keys and values of those tokens. It keeps up to 64 MiB of working memory, so a batch like
+    /// an earlier one allocates nothing.
     ///
     /// # Errors
     ///

@@ -16,6 +16,7 @@ pub const TESTS: Tests<fn(Backend)> = named![
     long_requests_and_many_queries,
     every_stored_number_is_read_exactly,
     scores_far_apart_or_not_a_number,
+    an_infinite_value_reaches_only_the_queries_that_see_it,
 ];
 pub const ONCE: Tests<fn()> = named![
     options_without_a_meaning_are_refused,
@@ -138,6 +139,25 @@ fn scores_far_apart_or_not_a_number(backend: Backend) {
     }
 }
 
+fn an_infinite_value_reaches_only_the_queries_that_see_it(backend: Backend) {
+    let format = format(Bf16).with_layout(Layout::Amx).unwrap();
+    let attention = Attention::builder(format, 4, Bf16).window(70).backend(backend).build().unwrap();
+    let (mut cache, mut output) = (vec![bf16::ONE; format.elements()], [bf16::ZERO; 4 * 256]);
+    // The first query's oldest token, and the last one's own.
+    for token in [27, 99] {
+        cache[format.element_offset(Half::Values, token / 64, 0, token % 64, 0).unwrap()] = bf16::INFINITY;
+    }
+    attention
+        .run(
+            &[bf16::ZERO; 4 * 256],
+            &cache,
+            Batch::new(&[0, 1], &[100]).with_query_starts(&[0, 4]),
+            &mut output,
+        )
+        .unwrap();
+    assert_eq!([0, 1, 2, 3].map(|token| output[256 * token].is_finite()), [false, true, true, false]);
+}
+
 fn format(dtype: DType) -> Format {
     Format::fused(dtype, SHAPE, Order::HeadMajor).unwrap()
 }
@@ -163,6 +183,7 @@ fn options_without_a_meaning_are_refused() {
         (of_shape(Shape::latent(1, 64, 512)), "latent"),
         (of_shape(Shape { value_dim: 513, ..SHAPE }), "value_dim is 513: attention takes at most 512"),
         (builder().scale(f32::NAN), "the scale is NaN"),
+        (builder().scale(1e37), "it must be from -1e30 to 1e30"),
         (builder().window(0), "the window is 0"),
         (builder().soft_cap(0.0), "the soft cap is 0"),
         (builder().sinks([0.0; 2]), "the number of sinks is 2"),

@@ -21,6 +21,8 @@ from models import random_prompt
 MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
 OPTIONS = {"model": MODEL, "max_tokens": 9216, "chunk": 2048, "cache_mib": 3072, "is_timed": True}
 CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
+# All decode with vLLM's attention, so that only the hand-off differs, and the answers are equal.
+DECODER = {"cores": CORES, "attention": "off"}
 QUIET_TOKENS = 8
 MODES = {
     "stock vLLM": {"kvpack": "off"},
@@ -123,7 +125,7 @@ def main(fleet):
     preload_tcmalloc()
     os.environ.setdefault("UCX_TLS", "all")  # NIXL at its best on one host
     specs = {
-        name: (on_a_gpu("bf16", **mode, **OPTIONS), Spec("decode", "bf16", cores=CORES, **mode, **OPTIONS))
+        name: (on_a_gpu("bf16", **mode, **OPTIONS), Spec("decode", "bf16", **DECODER, **mode, **OPTIONS))
         for name, mode in MODES.items()
     }
     servers = iter(fleet(*itertools.chain(*specs.values())))

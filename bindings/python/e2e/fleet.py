@@ -15,7 +15,13 @@ import models
 from process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float16", "fp32": "float32"}
+MODEL_DTYPES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp8": "float16",
+    "fp32": "float32",
+    "bf16-fp8": "bfloat16",
+}
 # The interpreter of a GPU build of vLLM, if the run has a real GPU.
 GPU_PYTHON = os.environ.get("KVPACK_GPU_PYTHON")
 STORED_FILES = tempfile.TemporaryDirectory()
@@ -38,6 +44,8 @@ class Spec:
     role: str  # "prefill" or "decode"
     dtype: str  # of the cache, as in MODEL_DTYPES
     kvpack: str = "on"  # KVPACK_VLLM
+    attention: str = "on"  # KVPACK_VLLM_ATTENTION, which the stand-in also obeys in a stock decoder
+    backend: str = ""  # KVPACK_BACKEND
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
     block_size: int = 64  # 0 for vLLM's default
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
@@ -54,9 +62,10 @@ class Spec:
     device: str = "cpu"  # or "cuda", for a real GPU
     buffer: str = "cpu"  # kv_buffer_device
     sees_gpu: bool = False  # whether a CPU server's UCX may use CUDA
-    connector: str = "NixlConnector"  # or "" for a store alone
+    connector: str = "NixlConnector"  # or "" for a store alone, or for none
     store: str = ""  # one of STORES
     store_layout: str = "plain"
+    is_eager: bool = True
     is_contained: bool = False  # in the namespaces of `docker run --ipc=host --network=host`
     is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own
 
@@ -92,10 +101,10 @@ class Spec:
             f"--model={random_model(self.model) if is_random else self.model}",
             *(["--skip-tokenizer-init", "--mamba-ssm-cache-dtype=float32"] if is_random else []),
             f"--dtype={MODEL_DTYPES[self.dtype]}",
-            f"--kv-cache-dtype={'fp8' if self.dtype == 'fp8' else 'auto'}",
+            f"--kv-cache-dtype={'fp8' if self.dtype.endswith('fp8') else 'auto'}",
             *([f"--block-size={self.block_size}"] if self.block_size else []),
             f"--tensor-parallel-size={self.ranks}",
-            f"--kv-transfer-config={json.dumps(transfer)}",
+            *([f"--kv-transfer-config={json.dumps(transfer)}"] if self.connector or self.store else []),
         ]
 
     def limits(self):
@@ -105,7 +114,7 @@ class Spec:
             *(["--gpu-memory-utilization=0.05"] if self.device == "cuda" else []),
             f"--max-model-len={self.max_tokens}",
             *([] if self.caches_prefixes else ["--no-enable-prefix-caching"]),
-            "--enforce-eager",
+            *(["--enforce-eager"] if self.is_eager else []),
             *self.flags,
         ]
 
@@ -124,6 +133,9 @@ class Spec:
         }
         return {
             "KVPACK_VLLM": self.kvpack,
+            # A prefill server's sums must be those of the stand-in for a GPU, even for one token.
+            "KVPACK_VLLM_ATTENTION": self.attention if self.role == "decode" else "off",
+            **({"KVPACK_BACKEND": self.backend} if self.backend else {}),
             "STAND_IN_LAYOUT": self.emulate,
             "STAND_IN_HOST_BUFFER": self.sends,
             **(on_a_cpu if self.device == "cpu" else {}),

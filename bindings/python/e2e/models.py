@@ -33,6 +33,15 @@ CONFIGS = {
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
         "query_pre_attn_scalar": 64,
     },
+    "sinks": SMALL
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 64,
+        "num_hidden_layers": 2,
+        "sliding_window": WINDOW,
+        "num_local_experts": 1,
+        "num_experts_per_tok": 1,
+    },
     "mamba": SMALL
     | {
         "model_type": "granitemoehybrid",
@@ -71,6 +80,7 @@ CONFIGS = {
         "initializer_range": 0.03,
     },
 }
+CONFIGS["qwen3-0.6b-in-part"] = CONFIGS["qwen3-0.6b"] | {"num_hidden_layers": 4}
 # The same checkpoint in another folder, and one in which a single matrix differs.
 CONFIGS |= dict.fromkeys(["dense-copy", "dense-tuned"], CONFIGS["dense"])
 
@@ -83,6 +93,8 @@ def save(name, folder):
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):  # or a recurrent state would forget everything within a token
             weight.data.fill_(-4)
+        if key.endswith("sinks"):  # or they would take next to nothing
+            weight.data.fill_(5)
         if name.endswith("-tuned") and key.endswith("layers.0.self_attn.v_proj.weight"):
             weight.data.normal_(std=0.3)
     model.save_pretrained(folder)

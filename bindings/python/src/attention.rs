@@ -49,7 +49,8 @@ pub fn attend(
     let (window, sinks) = (ids::optional_count("window", window)?, sinks.map(logits).transpose()?);
     let lengths = ids::list("lengths", lengths)?;
     let starts = query_starts.map(|starts| ids::list("query_starts", starts)).transpose()?;
-    let table = Table::new(block_tables, lengths.len()).map_err(|refusal| refusal.about("block_tables"))?;
+    let mut table =
+        Table::new(block_tables, lengths.len()).map_err(|refusal| refusal.about("block_tables"))?;
     if cache.len() != 1 {
         refuse!(Value, "cache has {} layers: attention reads a Cache of one", cache.len());
     }
@@ -99,7 +100,7 @@ pub fn attend(
         .fold(builder, |builder, backend| builder.backend(backend));
     let attention = builder.build()?;
 
-    let batch = table.batch(&lengths);
+    let batch = table.batch(&lengths, shape.block_size).map_err(|refusal| refusal.about("block_tables"))?;
     let batch = starts.as_ref().map_or(batch, |starts| batch.with_query_starts(starts));
     let (keys, values) = layer.memory();
     // SAFETY: the elements that the strides name are those of tensors in CPU memory, which outlive the job, and `out` is

@@ -84,8 +84,7 @@ pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
 /// Block tables, `[requests, width]`. An engine's are wide and mostly unused, so they are not copied if that can be
 /// helped. The library copies each entry that it needs before it checks it.
 pub enum Table {
-    Int32(Tensor),
-    Int64(Tensor),
+    Tensor(Tensor),
     Copied(Vec<i64>),
 }
 
@@ -104,39 +103,52 @@ impl Table {
             return collect(width.saturating_mul(rows.len()), padded).map(Self::Copied);
         }
         let tensor = Tensor::new(object, Access::Read)?;
-        let &[row, entry] = tensor.axes() else {
+        let &[row, _] = tensor.axes() else {
             refuse!(Value, "expected [requests, width], not {} axes", tensor.axes().len());
         };
         check_rows(row.len)?;
-        let (element, read) = (tensor.element(), reader(&tensor)?);
-        let is_slice = row.len.min(entry.len) > 0
-            && (entry.stride == 1 || entry.len == 1)
-            && (row.stride == entry.len as isize || row.len == 1)
-            && tensor.start().addr().is_multiple_of(element.bits.div_ceil(8).into());
-        Ok(match (element.code, element.bits) {
-            (DLDataTypeCode::INT, 32) if is_slice => Self::Int32(tensor),
-            (DLDataTypeCode::INT, 64) if is_slice => Self::Int64(tensor),
-            _ => {
-                let offset = |at: usize| {
-                    (at / entry.len) as isize * row.stride + (at % entry.len) as isize * entry.stride
-                };
-                let len = row.len.saturating_mul(entry.len);
-                // SAFETY: each is an element of the tensor, whose memory is alive, and `read` is for its type.
-                Self::Copied(collect(len, (0..len).map(|at| unsafe { read(tensor.start(), offset(at)) }))?)
+        reader(&tensor).map(|_| Self::Tensor(tensor))
+    }
+
+    /// Of a tensor that is not a plain slice, this copies the entries that hold tokens.
+    pub fn batch<'a>(&'a mut self, lengths: &'a [i64], block_size: usize) -> Result<Batch<'a>> {
+        if let Self::Tensor(tensor) = self
+            && !is_slice(tensor)
+        {
+            let (row, entry, read) = (tensor.axes()[0], tensor.axes()[1], reader(tensor)?);
+            let used = |length: i64| usize::try_from(length).unwrap_or(0).div_ceil(block_size).min(entry.len);
+            let width = lengths.iter().copied().map(used).max().unwrap_or(0);
+            let mut ids = room_for(width.saturating_mul(lengths.len()))?;
+            for (request, &length) in (0..row.len as isize).zip(lengths) {
+                for at in 0..used(length) as isize {
+                    // SAFETY: it is an element of the tensor, whose memory is alive, and `read` is for its type.
+                    ids.push(unsafe { read(tensor.start(), request * row.stride + at * entry.stride) }?);
+                }
+                ids.resize(ids.len() + width - used(length), -1);
+            }
+            *self = Self::Copied(ids);
+        }
+        // SAFETY: a tensor that is left is aligned integers of that size without gaps, and keeps them alive.
+        Ok(unsafe {
+            match self {
+                Self::Copied(ids) => Batch::new(ids, lengths),
+                Self::Tensor(it) if it.element().bits == 32 => {
+                    Batch::new((*it.bytes()).align_to::<i32>().1, lengths)
+                }
+                Self::Tensor(it) => Batch::new((*it.bytes()).align_to::<i64>().1, lengths),
             }
         })
     }
+}
 
-    pub fn batch<'a>(&'a self, lengths: &'a [i64]) -> Batch<'a> {
-        // SAFETY: `new` found the tensor's bytes to be aligned integers of this type without gaps, and it keeps them alive.
-        unsafe {
-            match self {
-                Self::Int32(tensor) => Batch::new((*tensor.bytes()).align_to::<i32>().1, lengths),
-                Self::Int64(tensor) => Batch::new((*tensor.bytes()).align_to::<i64>().1, lengths),
-                Self::Copied(ids) => Batch::new(ids, lengths),
-            }
-        }
-    }
+/// Whether a table's bytes are a slice of `i32` or `i64`.
+fn is_slice(table: &Tensor) -> bool {
+    let (row, entry, element) = (table.axes()[0], table.axes()[1], table.element());
+    matches!((element.code, element.bits), (DLDataTypeCode::INT, 32 | 64))
+        && row.len.min(entry.len) > 0
+        && (entry.stride == 1 || entry.len == 1)
+        && (row.stride == entry.len as isize || row.len == 1)
+        && table.start().addr().is_multiple_of(usize::from(element.bits) / 8)
 }
 
 /// The source's null block and the destination's, from a pair or from one id for both.

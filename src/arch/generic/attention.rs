@@ -137,7 +137,7 @@ pub struct Part<'a> {
     pub matrices: &'a [Matrix; 2],
     pub segment: Segment<'a>,
     pub queries: *const Row,
-    /// For each query, the tokens that it sees.
+    /// For each query, the tokens that it sees. Neither end moves back from one to the next.
     pub visible: &'a [Range<usize>],
     pub scale: f32,
     pub soft_cap: Option<f32>,
@@ -190,6 +190,7 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
     align_frame();
     let Part { matrices: [keys, values], visible, states, .. } = *part;
     let (shape, queries) = (part.segment.format.shape(), visible.len());
+    let shared = visible[queries - 1].start..visible[0].end.max(visible[queries - 1].start);
     let mut scores = MaybeUninit::<[Row; BAND]>::uninit();
     let scores = Grid { start: scores.as_mut_ptr().cast(), stride: size_of::<Row>() };
     let state = |query| State(states.at(query, 0).cast());
@@ -201,6 +202,10 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
         let mut lookahead = Lookahead::new(part);
         for Tile { halves, base, slots, live } in part.segment.clone() {
             let next = lookahead.next(halves, live.len());
+            let seen = |tokens: &Range<usize>| {
+                let slot = |token: usize| token.saturating_sub(base).clamp(live.start, live.end);
+                slot(tokens.start)..slot(tokens.end)
+            };
             // Whole strips are quicker than edges, and the other slots' scores are hidden below.
             let covered = live.start - live.start % WIDEST_STRIP..live.end.next_multiple_of(WIDEST_STRIP);
             for query in 0..queries {
@@ -224,8 +229,7 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
                 if let Some(cap) = part.soft_cap {
                     soften::<V>(row, cap);
                 }
-                let [start, end] = [visible.start, visible.end]
-                    .map(|token| token.saturating_sub(base).clamp(live.start, live.end) - covered.start);
+                let [start, end] = [seen(visible).start, seen(visible).end].map(|slot| slot - covered.start);
                 if end - start < row.len() {
                     row[..start].fill(f32::NEG_INFINITY);
                     row[end..].fill(f32::NEG_INFINITY);
@@ -239,16 +243,24 @@ pub unsafe fn attend<V: Floats>(part: &Part) {
                 }
                 totals[query] = totals[query].add(weigh(row, peaks[query]));
             }
-            values.multiply(&Operands {
+            let all = Operands {
                 left: scores.start.cast(),
                 queries,
                 matrix: halves[1],
-                rows: live,
+                rows: seen(&shared),
                 columns: 0..shape.value_dim,
                 sums: states,
                 factor: 1.0,
                 next: next[1],
-            });
+            };
+            values.multiply(&all);
+            // A weight of zero would not hide an infinite value, so each query takes by itself what only some see.
+            for (query, own) in visible.iter().map(seen).enumerate().filter(|_| all.rows != live) {
+                for rows in [own.start..own.end.min(all.rows.start), own.start.max(all.rows.end)..own.end] {
+                    let (left, sums) = (all.left.add(query), states.skip(query));
+                    values.multiply(&Operands { left, queries: 1, rows, sums, ..all.clone() });
+                }
+            }
         }
         for query in 0..queries {
             let total = reduce(totals[query], |a, b| a + b);

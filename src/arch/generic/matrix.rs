@@ -56,12 +56,14 @@ impl Matrix {
 
     /// # Safety
     ///
-    /// Its kernels must be able to run, and the operands must be valid. Staging fills its last strip with zeros, so
+    /// Its kernels must be able to run, and the operands must be valid or have no rows. Staging fills its last strip with zeros, so
     /// the rows of `sums` must go on to a multiple of 16 columns.
     #[inline]
     pub unsafe fn multiply(&self, operands: &Operands) {
-        // SAFETY: the caller vouches for it all.
-        unsafe { self.multiply_from(0, operands) }
+        if !operands.rows.is_empty() {
+            // SAFETY: the caller vouches for it all.
+            unsafe { self.multiply_from(0, operands) }
+        }
     }
 
     /// # Safety

@@ -27,6 +27,8 @@ def register_on_a_cpu():
     import torch
     from vllm.platforms.cpu import CpuPlatform
 
+    from kvpack.vllm import settings, startup
+
     from . import emulation, witness
 
     torch.cpu._init_amx()  # vLLM leaves asking Linux to oneDNN, which ops that were built here lack
@@ -52,6 +54,8 @@ def register_on_a_cpu():
                 stock_pack(kv_cache, indices)
 
         CpuPlatform.pack_kv_cache = classmethod(pack_kv_cache)
+        if settings.wants_attention():  # so that a comparison with a stock decoder can be exact
+            startup.register_attention()
     else:
         witness.watch("convert")
         witness.watch_the_ledger()

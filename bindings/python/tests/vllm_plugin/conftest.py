@@ -20,6 +20,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
     report.say_once.cache_clear()
+    report._attending.clear()
 
 
 @pytest.fixture

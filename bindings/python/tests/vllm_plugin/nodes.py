@@ -24,6 +24,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.utils.hashing import sha256
+from vllm.v1.attention.backends import registry
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -56,6 +57,7 @@ def unregistered():
     with (
         mock.patch.multiple(KVConnectorFactory, **{name: vars(KVConnectorFactory)[name] for name in factory}),
         mock.patch.object(EngineArgs, "create_engine_config", EngineArgs.create_engine_config),
+        mock.patch.dict(registry._ATTN_OVERRIDES),
         mock.patch.object(base_loader, "initialize_model", Weights),
     ):
         yield

@@ -195,7 +195,9 @@ def test_the_info_gauge_needs_no_request(node):
     assert not decoder.scheduler.has_requests()
     layout = kvpack.vllm_layout("bf16", block_size=64, key_dim=64)
     assert (
-        metrics(decoder)[f"kvpack_info {kvpack.__version__} {kvpack.selected_backend().name} {layout} strict"]
+        metrics(decoder)[
+            f"kvpack_info {kvpack.__version__} {kvpack.selected_backend().name} {layout} strict vllm"
+        ]
         == 1
     )
 

@@ -86,7 +86,7 @@ unsafe fn multiply<R: Zipped>(operands: &Operands) {
             }
         }
         for column in columns.clone().step_by(SQUARE) {
-            asm!("tilezero tmm0", "tilezero tmm1", options(nostack, nomem, preserves_flags));
+            asm!("tilezero tmm0", "tilezero tmm1", out("tmm0") _, out("tmm1") _, options(nostack, nomem, preserves_flags));
             for (index, row) in rows.clone().step_by(SQUARE).enumerate() {
                 let square = R::at(matrix, row, column);
                 let stage = stages[index % stages.len()].as_mut_ptr().cast::<__m512i>();
@@ -111,6 +111,7 @@ unsafe fn multiply<R: Zipped>(operands: &Operands) {
                     first = in(reg) right,
                     second = in(reg) right.add(panel),
                     line = in(reg) LINE,
+                    out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _, out("tmm4") _,
                     options(nostack, readonly, preserves_flags),
                 );
             }

@@ -7,7 +7,7 @@ __all__ = ["register", "reshape_and_cache"]
 
 
 def register() -> None:
-    """Extends vLLM's KV connectors, unless `KVPACK_VLLM` is `off`."""
+    """Extends vLLM's KV connectors and its CPU attention, unless `KVPACK_VLLM` is `off`."""
     if (mode := read_mode()) != "off":
         from . import startup
 

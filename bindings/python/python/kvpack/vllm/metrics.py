@@ -91,7 +91,7 @@ class _Prometheus:
         add("store_bytes", Counter, "Bytes converted for a store's loads or saves.", "direction")
         add("store_seconds", Counter, "Time that those conversions took, over all ranks.", "direction")
         add("unused_tickets", Counter, "Requests that could not use their ticket.", "reason")
-        labels = "version", "backend", "layout", "mode"
+        labels = "version", "backend", "layout", "mode", "attention"
         add("info", Gauge, "1 where kvpack's connector runs.", *labels, multiprocess_mode="mostrecent")
 
         # A counter must show its zero, or a rate misses its first event.

@@ -30,6 +30,18 @@ def say_once(line: str, level: int = logging.INFO) -> None:
     logger.log(level, "%s", line)
 
 
+_attending: set[str] = set()  # whose attention decodes this process's layers
+
+
+def say_whose_attention(kind: str, why_not: str | None, layout: str | None) -> None:
+    _attending.add("vllm" if why_not else "kvpack")
+    if why_not:
+        level = logging.WARNING if "stands aside" in why_not else logging.INFO
+        say_once(f"kvpack leaves layers with {kind} to vLLM's attention: {why_not}", level)
+    else:
+        say_once(f"kvpack's attention decodes layers with {kind}: layout {layout}")
+
+
 class Report:
     """Several threads use it."""
 
@@ -40,7 +52,8 @@ class Report:
 
     def start(self, layouts: list[str]) -> None:
         backend = kvpack.selected_backend().name
-        self._count("info", kvpack.__version__, backend, ",".join(layouts) or "plain", self._mode)
+        labels = backend, ",".join(layouts) or "plain", self._mode, ",".join(sorted(_attending)) or "vllm"
+        self._count("info", kvpack.__version__, *labels)
         for layout in layouts:
             say_once(f"kvpack {kvpack.__version__} packs KV caches: layout {layout}, backend {backend}")
 

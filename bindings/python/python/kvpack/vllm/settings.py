@@ -1,4 +1,4 @@
-"""`KVPACK_VLLM`, and kvpack's keys in `kv_connector_extra_config`."""
+"""kvpack's environment variables, and its keys in `kv_connector_extra_config`."""
 
 import os
 from collections.abc import Mapping
@@ -14,11 +14,19 @@ class BadSetting(ValueError):
 
 
 def read_mode() -> str:
-    setting = os.environ.get("KVPACK_VLLM", "")
-    mode = {"": "on", "1": "on", "0": "off"}.get(setting, setting.lower())
-    if mode not in _MODES:
-        raise BadSetting(f"KVPACK_VLLM is {setting!r}, and must be in {_MODES}")
-    return mode
+    return _read("KVPACK_VLLM", _MODES)
+
+
+def wants_attention() -> bool:
+    return _read("KVPACK_VLLM_ATTENTION", ("on", "off")) == "on"
+
+
+def _read(name: str, choices: tuple[str, ...]) -> str:
+    setting = os.environ.get(name, "")
+    choice = {"": "on", "1": "on", "0": "off"}.get(setting, setting.lower())
+    if choice not in choices:
+        raise BadSetting(f"{name} is {setting!r}, and must be in {choices}")
+    return choice
 
 
 class Settings:

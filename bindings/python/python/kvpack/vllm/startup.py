@@ -15,9 +15,10 @@ import kvpack
 from . import compat, model
 from .compat import is_a, replace_method
 from .report import say_once
-from .settings import BadSetting, Settings
+from .settings import BadSetting, Settings, wants_attention
 
 _FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory"
+_REGISTRY = "vllm.v1.attention.backends.registry"
 _NIXL_PARTS = ["nixl.scheduler:NixlScheduler", "nixl.worker:NixlWorker"]
 _extended: dict[str, type] = {}  # by name, which is how a MultiConnector finds a child's class for metrics
 
@@ -25,12 +26,32 @@ _extended: dict[str, type] = {}  # by name, which is how a MultiConnector finds 
 def install(mode: str) -> None:
     engine_args = pkgutil.resolve_name("vllm.engine.arg_utils:EngineArgs")
     replace_method(engine_args, "create_engine_config", functools.partial(_greet, mode))
+    if _offers_attention(mode):
+        register_attention()
     with contextlib.suppress(AttributeError, ImportError):  # which matters only to a server with a connector
         loader = pkgutil.resolve_name("vllm.model_executor.model_loader.base_loader")
         replace_method(loader, "initialize_model", _initialize_model)
         factory = pkgutil.resolve_name(_FACTORY)
         replace_method(factory, "get_connector_class", functools.partial(_choose, mode))
         replace_method(factory, "get_connector_class_by_name", lambda ask, it: _extended.get(it) or ask(it))
+
+
+def register_attention() -> None:
+    """Unless another plugin has put its own there."""
+    registry = pkgutil.resolve_name(_REGISTRY)
+    if not (entry := registry.AttentionBackendEnum.CPU_ATTN).is_overridden():
+        registry.register_backend(entry, f"{__package__}.attention.Backend")
+
+
+def _whose_attention(mode: str) -> str:
+    """For the first line. The workers then say which layers they take."""
+    if not (current_platform.is_cpu() and _offers_attention(mode)):
+        return "vllm"
+    return str(pkgutil.resolve_name(_REGISTRY).AttentionBackendEnum.CPU_ATTN.get_path().partition(".")[0])
+
+
+def _offers_attention(mode: str) -> bool:
+    return wants_attention() and (mode == "untested" or compat.is_supported(vllm.__version__))
 
 
 def _choose(mode: str, stock: Any, config: Any) -> type:
@@ -96,7 +117,7 @@ def _greet(mode: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
         rule = "--kv-transfer-config must name NixlConnector, or set kvpack_store_layout"
         raise BadSetting(f"KVPACK_VLLM is strict, but kvpack's connector is not in charge: {rule}")
     names = ", ".join(each.__name__ for each, _ in connectors) or "none"
-    state = f"mode {mode}, vLLM {vllm.__version__}, connector {names}"
+    state = f"mode {mode}, vLLM {vllm.__version__}, connector {names}, attention {_whose_attention(mode)}"
     say_once(f"kvpack {kvpack.__version__} is loaded: {state}")
     return config
 
