@@ -1,7 +1,7 @@
 """The time of a decoder's whole step, with vLLM's attention and with kvpack's, in servers that take turns.
 
-With a real GPU, that prefills eight requests of 9,000 tokens for a decoder on 8 cores. Without one, a server
-with four of the model's layers prefills eight of 4,000 for itself. Arguments name the caches' types.
+As `gpu-step`, a GPU prefills eight requests of 9,000 tokens for a decoder on 8 cores. As `step`, a server
+with four of the model's layers prefills eight of 4,000 for itself. Further arguments name the caches' types.
 """
 
 import os
@@ -22,6 +22,7 @@ from models import CONFIGS, random_prompt
 import kvpack
 
 MODEL, LENGTH = ("qwen3-0.6b", 9000) if GPU_PYTHON else ("qwen3-0.6b-in-part", 4000)
+HANDS_OFF = sys.argv[1] == "gpu-step"
 REQUESTS, STEPS, ROUNDS = 8, 24, 5
 BYTES = {"bf16": 2, "fp16": 2, "bf16-fp8": 1}
 LOADS = {"long": (REQUESTS, LENGTH), "short": (REQUESTS, 10), "one": (1, 100)}
@@ -29,7 +30,7 @@ SUM = """
 import time, torch
 numbers = torch.ones(1 << 29)
 def once(): start = time.perf_counter(); numbers.sum(); return time.perf_counter() - start
-print(numbers.nbytes / min(once() for _ in range(7)))
+print(numbers.nbytes / sorted(once() for _ in range(7))[3])
 """
 
 
@@ -74,12 +75,12 @@ def specs_of(dtype):
     options = {"model": MODEL, "max_tokens": 9216, "is_timed": True}
     mib = (REQUESTS + 1) * (LENGTH + 500) * token_bytes(dtype) >> 20
     decoder = Spec(
-        "decode", dtype, cores=CORES, cache_mib=mib, connector="NixlConnector" * bool(GPU_PYTHON), **options
+        "decode", dtype, cores=CORES, cache_mib=mib, connector="NixlConnector" * HANDS_OFF, **options
     )
     names = ["avx512", *["amx"] * (dtype != "fp16")] if kvpack.enable_backend("amx").available else [""]
     decoders = {"vLLM": replace(decoder, attention="off")}
     decoders |= {f"kvpack {name}".strip(): replace(decoder, backend=name) for name in names}
-    return [on_a_gpu(dtype, cache_mib=3072, **options)] * bool(GPU_PYTHON), decoders
+    return [on_a_gpu(dtype, cache_mib=3072, **options)] * HANDS_OFF, decoders
 
 
 def measure(fleet, dtype):
@@ -87,7 +88,7 @@ def measure(fleet, dtype):
     servers = fleet(*specs.values(), *gpus)
     gpu, decoders = servers[-1] if gpus else None, dict(zip(specs, servers, strict=False))
     everyone, times = {"all": servers}, defaultdict(list)
-    logprobs = {}
+    logprobs, floors = {}, []
     for name, decoder in decoders.items():
         assert ("kvpack's attention decodes" in decoder.log) == (name != "vLLM"), decoder.log
         with alone([decoder, gpu], everyone):
@@ -101,8 +102,8 @@ def measure(fleet, dtype):
                     times[name, load].append(step(decoder, load))
                 if not gpu:
                     times[name, "prefill"].append(seconds(decoder, prompts("long")[0], 1, f"prefill {turn}"))
-    with alone([], everyone):
-        floor = sum_speed()
+        with alone([], everyone):
+            floors.append(sum_speed())
     fleet.close()
 
     median = defaultdict(float, {key: statistics.median(each) for key, each in times.items()})
@@ -114,7 +115,7 @@ def measure(fleet, dtype):
         cells += [
             f"{median['vLLM', 'long'] / median[name, 'long']:.2f}",
             f"{reading / 1e9:.1f}",
-            f"{reading / floor:.2f}",
+            f"{reading / statistics.median(floors):.2f}",
         ]
         print("|", " | ".join([dtype, name, *cells]), "|", flush=True)
 
@@ -124,7 +125,7 @@ def main(fleet):
     print(f"{len(CORES)} cores of {cpu_name()}; {MODEL}. Milliseconds: median of {ROUNDS}.")
     steps = " | ".join(f"{requests} of {length}" for requests, length in LOADS.values())
     print(f"| cache | attention | {steps} | prefill | over vLLM | GB/s read | of a sum |")
-    for dtype in sys.argv[1:] or BYTES:
+    for dtype in sys.argv[2:] or BYTES:
         measure(fleet, dtype)
 
 
