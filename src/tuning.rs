@@ -95,7 +95,6 @@ pub const PREFETCH_RUNS: usize = 16;
 pub const PREFETCH_SECTIONS: usize = 5;
 /// How often an AMD CPU is asked for each line. They seem to drop prefetches while memory is busy: three times is a
 /// tenth faster than once on Zen 3, and a third or more on Zen 4. It gains Intel's nothing.
-#[cfg(all(target_arch = "x86_64", not(miri)))]
 pub const AMD_PREFETCH_TRIES: usize = 3;
 /// Asking again stops at this many rounds a tick. A route that quantises, or moves elements singly, waits for the core
 /// and not for memory. A task that prefetches its destination has twice the lines to ask for.
@@ -119,10 +118,13 @@ pub const TICK_ELEMENTS: usize = 128;
 
 /// Attention prefetches half a tile ahead, and as many more tiles as fit in this.
 pub const ATTENTION_LOOKAHEAD_BYTES: usize = 12 << 10;
-/// How far ahead of that it also asks for each line, which is a tenth faster on Zen 5.
+/// How far ahead of that an AMD CPU is also asked for each line, which is a tenth faster on Zen 5.
 pub const PREFETCH_AGAIN_BYTES: usize = 2048;
 
 // Choosing a backend.
 
 /// `amx` must take at most this share of `avx512`'s time, so that noise does not choose it.
 pub const WINNING_TIME: f64 = 0.95;
+/// Attention over bf16 takes `amx` from this many query heads for each KV head. On Sapphire Rapids it is 6% slower than
+/// `avx512` with two, as fast with four, and faster with more, with draft tokens, or over fp8.
+pub const TILED_GROUP: usize = 4;

@@ -4,7 +4,7 @@
 use std::arch::asm;
 use std::io::Write;
 
-use kvpack::{Backend, DType, Format, Layout, Order, Plan, Shape};
+use kvpack::{Attention, Backend, DType, Format, Layout, Order, Plan, Shape};
 
 fn pack(backend: Option<Backend>) -> Vec<u16> {
     let shape = Shape { blocks: 2, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
@@ -41,6 +41,17 @@ fn permission_is_not_asked_unbidden_and_the_tile_configuration_survives() {
         return;
     }
     assert_eq!(Backend::Amx.available(), Ok(()));
+
+    if std::env::var_os("KVPACK_BACKEND").is_none() {
+        for (dtype, group, backend) in [
+            (DType::Bf16, 2, Backend::Avx512),
+            (DType::Bf16, 4, Backend::Amx),
+            (DType::F16, 8, Backend::Avx512),
+        ] {
+            let format = Format::fused(dtype, Shape::unpaged(64, 1, 64), Order::HeadMajor).unwrap();
+            assert_eq!(Attention::builder(format, group, dtype).build().unwrap().backend(), backend);
+        }
+    }
 
     let released = [0; 64];
     let mut engines = released;

@@ -90,8 +90,9 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
     }
 }
 
-/// How often this CPU is asked for each line.
-pub fn prefetch_tries() -> usize {
+/// Whether the CPU is AMD's, whose prefetching is tuned apart.
+#[inline]
+pub fn is_amd() -> bool {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
         use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -101,11 +102,10 @@ pub fn prefetch_tries() -> usize {
         if VENDOR.load(Relaxed) == 0 {
             VENDOR.store(std::arch::x86_64::__cpuid(0).ebx, Relaxed);
         }
-        if VENDOR.load(Relaxed).to_le_bytes() == *b"Auth" {
-            return crate::tuning::AMD_PREFETCH_TRIES;
-        }
+        VENDOR.load(Relaxed).to_le_bytes() == *b"Auth"
     }
-    1
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    false
 }
 
 /// The same number, hidden from the optimiser. That would otherwise work out every multiple of a stride ahead of a

@@ -91,7 +91,7 @@ impl AttentionBuilder {
         Self { strides: Some([query, output]), ..self }
     }
 
-    /// Forces a backend, in place of the one that [`Backend::selected`] names for attention.
+    /// Forces a backend, in place of `KVPACK_BACKEND`'s or the fastest for this cache and these heads.
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend: Some(backend), ..self }
     }
@@ -123,7 +123,7 @@ impl AttentionBuilder {
         });
         let backend = match self.backend {
             Some(forced) => forced,
-            None => Backend::selected()?.attention,
+            None => Backend::for_attention(format.dtype(), query_heads / shape.heads)?,
         };
         backend.enable()?;
         let kernels = backend.kernels()?;

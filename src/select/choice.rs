@@ -6,7 +6,8 @@ use super::Backend;
 use super::trial::{self, Verdict};
 use crate::Result;
 use crate::arch::may_read_the_clock;
-use crate::tuning::WINNING_TIME;
+use crate::format::DType;
+use crate::tuning::{TILED_GROUP, WINNING_TIME};
 
 /// The backend that plans use unless they force another, from [`Backend::selected`].
 ///
@@ -23,8 +24,7 @@ pub struct Selection {
     pub backend: Backend,
     /// Why it was chosen, for people to read.
     pub reason: String,
-    /// The backend that [`Attention`](crate::Attention) uses. A trial of packing says nothing about it.
-    pub attention: Backend,
+    is_forced: bool,
 }
 
 impl Backend {
@@ -40,6 +40,18 @@ impl Backend {
         static SELECTION: LazyLock<Result<Selection>> = LazyLock::new(select);
         SELECTION.as_ref().map_err(Clone::clone)
     }
+
+    /// For attention with so many query heads for each KV head. A trial of packing says nothing about that.
+    pub(crate) fn for_attention(cache: DType, group: usize) -> Result<Self> {
+        let tiles_win =
+            matches!((cache, group), (DType::F8E4M3 | DType::F8E5M2, _) | (DType::Bf16, TILED_GROUP..));
+        Ok(match Self::selected()? {
+            Selection { backend: Self::Amx | Self::Avx512, is_forced: false, .. } => {
+                if tiles_win && Self::Amx.available().is_ok() { Self::Amx } else { Self::Avx512 }
+            }
+            selection => selection.backend,
+        })
+    }
 }
 
 fn select() -> Result<Selection> {
@@ -47,7 +59,7 @@ fn select() -> Result<Selection> {
     if !setting.is_empty() && setting != "auto" {
         let backend: Backend = setting.to_string_lossy().parse()?;
         backend.enable()?;
-        return Ok(Selection { backend, attention: backend, reason: "KVPACK_BACKEND names it".to_owned() });
+        return Ok(Selection { backend, is_forced: true, reason: "KVPACK_BACKEND names it".to_owned() });
     }
     if Backend::Avx512.available().is_ok() && may_read_the_clock() {
         let trial = Backend::Amx.available().and_then(|()| trial::run(Backend::Amx, Backend::Avx512));
@@ -65,12 +77,12 @@ fn select() -> Result<Selection> {
         {
             Some(backend) => Selection {
                 backend,
-                attention: backend,
+                is_forced: false,
                 reason: "the widest vectors that this CPU has".to_owned(),
             },
             None => Selection {
                 backend: Backend::Portable,
-                attention: Backend::Portable,
+                is_forced: false,
                 reason: "this CPU has no tuned backend".to_owned(),
             },
         },
@@ -90,7 +102,7 @@ fn amx_or_avx512(trial: Result<Verdict>) -> Selection {
             format!("amx was not clearly faster in a trial: it took up to {time:.2} times as long"),
         ),
     };
-    Selection { backend, reason, attention: Backend::Avx512 }
+    Selection { backend, reason, is_forced: false }
 }
 
 #[cfg(test)]

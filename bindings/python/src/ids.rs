@@ -83,6 +83,7 @@ pub fn list(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
 
 /// Block tables, `[requests, width]`. An engine's are wide and mostly unused, so they are not copied if that can be
 /// helped. The library copies each entry that it needs before it checks it.
+#[allow(clippy::large_enum_variant, reason = "a call has one, on its stack")]
 pub enum Table {
     Tensor(Tensor),
     Copied(Vec<i64>),

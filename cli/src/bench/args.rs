@@ -20,7 +20,7 @@ pub struct Args {
     /// Packed layouts [default: vec and amx]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(layouts()))]
     layouts: Vec<Layout>,
-    /// Backends [default: all for a main case, with scalar only on hot; the selected one for any other]
+    /// Backends [default: all for a main case, with scalar only on hot; otherwise those that kvpack may select]
     #[arg(short, long, value_delimiter = ',')]
     pub backends: Vec<Backend>,
     /// Thread counts, for kvpack and the floors alike
@@ -120,11 +120,14 @@ impl Args {
                 // A case that names its own layout is the same for all of them.
                 let key = (case.name, workload, &recipe, threads);
                 if list.iter().all(|old| (old.case, old.workload, &old.recipe, old.threads) != key) {
-                    let selected = [if recipe.queries.is_some() {
-                        host.selection.attention
-                    } else {
-                        host.selection.backend
-                    }];
+                    // Attention chooses between those two for itself.
+                    let may_attend = |backend| {
+                        recipe.queries.is_some() && [Backend::Amx, Backend::Avx512].contains(&backend)
+                    };
+                    let selected = Vec::from_iter(
+                        host.available()
+                            .filter(|&backend| backend == host.selection.backend || may_attend(backend)),
+                    );
                     let wanted = or(&self.backends, or(&backends, &selected));
                     let backends =
                         Backend::ALL.iter().copied().filter(|each| wanted.contains(each)).collect();

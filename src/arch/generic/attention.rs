@@ -24,18 +24,18 @@
 //!
 //! Scores are in base 2 and peaks are whole numbers, so shrinking is exact. Weights and sums are f32.
 
-use std::iter::Chain;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::align_frame;
 use super::floats::Floats;
+use super::lookahead::Lookahead;
 use super::matrix::Matrix;
-use super::product::{BAND, DEPTH, Next, Operands, Product, Row, WIDEST_STRIP};
+use super::product::{BAND, DEPTH, Operands, Product, Row, WIDEST_STRIP};
 use crate::arch::Grid;
-use crate::format::{DType, Format, Half, Shape};
+use crate::format::{DType, Format, Half};
 use crate::pattern::Pattern;
-use crate::tuning::{ATTENTION_LOOKAHEAD_BYTES, CHUNK_TOKENS, WHOLE_TILE_TOKENS};
+use crate::tuning::{CHUNK_TOKENS, WHOLE_TILE_TOKENS};
 
 /// How far a score may lie above the peak. This spares nearly every tile a search for its highest.
 const HEADROOM: f32 = 8.0;
@@ -81,7 +81,7 @@ pub struct Segment<'a> {
 /// The keys and values of up to [`tile_tokens`] slots, which start at token `base`.
 #[derive(Clone, Debug)]
 pub struct Tile {
-    halves: [Grid; 2],
+    pub halves: [Grid; 2],
     base: usize,
     slots: usize,
     /// The slots that hold the segment's tokens.
@@ -144,42 +144,6 @@ pub struct Part<'a> {
     pub states: Grid,
     /// What will be read after this part.
     pub then: Segment<'a>,
-}
-
-/// Runs ahead of a part's tiles, and says what their two products should prefetch.
-struct Lookahead<'a> {
-    tiles: Chain<Segment<'a>, Segment<'a>>,
-    /// The last that it gave.
-    halves: Option<[Grid; 2]>,
-    shape: Shape,
-}
-
-impl<'a> Lookahead<'a> {
-    #[inline(always)]
-    fn new(part: &Part<'a>) -> Self {
-        let (format, mut tiles) = (part.segment.format, part.segment.clone().chain(part.then.clone()));
-        let shape = format.shape();
-        let tile_bytes = shape.block_size * shape.row() * format.dtype().size();
-        let halves =
-            tiles.by_ref().take(1 + ATTENTION_LOOKAHEAD_BYTES / tile_bytes).last().map(|tile| tile.halves);
-        Self { tiles, halves, shape }
-    }
-
-    /// For a tile with so many live tokens. At the end it names the tile itself, which costs nothing.
-    #[inline(always)]
-    fn next(&mut self, own: [Grid; 2], live: usize) -> [Next; 2] {
-        let after = self.tiles.next().map(|tile| tile.halves);
-        let [_, values] = std::mem::replace(&mut self.halves, after).unwrap_or(own).map(|half| half.start);
-        let [next_keys, next_values] = after.unwrap_or(own).map(|half| half.start);
-        if live < self.shape.block_size {
-            [Next::Matrix(next_keys), Next::Matrix(next_values)]
-        } else if self.shape.key_dim == self.shape.value_dim {
-            // Half a tile less keeps more of it in the first-level cache.
-            [Next::Run(values), Next::Run(next_keys)]
-        } else {
-            [Next::Run(next_keys), Next::Run(next_values)]
-        }
-    }
 }
 
 /// # Safety

@@ -6,6 +6,7 @@ pub mod edges;
 pub mod element;
 pub mod floats;
 pub mod lanes;
+pub mod lookahead;
 pub mod matrix;
 pub mod patches;
 pub mod product;

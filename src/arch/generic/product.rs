@@ -6,10 +6,9 @@ use std::ops::Range;
 use super::element::{Bf16, F16, F32, Fp8};
 use super::floats::Floats;
 use super::lanes::intrinsics;
-use crate::arch::hint::prefetch_near;
+use super::lookahead::{Next, Prefetcher};
 use crate::arch::{Grid, LINE};
 use crate::pattern::{Axis, Pattern};
-use crate::tuning::PREFETCH_AGAIN_BYTES;
 
 /// The most queries that are multiplied at once.
 pub const BAND: usize = 8;
@@ -40,75 +39,6 @@ pub struct Operands {
     pub sums: Grid,
     pub factor: f32,
     pub next: Next,
-}
-
-/// What a product prefetches meanwhile, which need not be readable.
-#[derive(Clone, Copy, Debug)]
-pub enum Next {
-    /// As many bytes as it reads, in address order, which the hardware's prefetcher then follows too.
-    Run(*const u8),
-    /// The places that it reads, in the matrix that starts here.
-    Matrix(*const u8),
-}
-
-/// Prefetches [`Next`], in step with a product that reads so many `rows` of a strip at a time.
-pub struct Prefetcher {
-    at: *const u8,
-    strip: *const u8,
-    /// The bytes from one piece to the next, from one patch, and from one strip.
-    strides: [usize; 3],
-}
-
-impl Prefetcher {
-    /// Those rows lie in so many pieces, of so many bytes.
-    #[inline(always)]
-    fn pieces<V: Floats, R: Reader<V>>(rows: usize) -> (usize, usize) {
-        let pieces = R::PATTERN.width.map_or(rows, |width| (2 * V::LANES).div_ceil(width));
-        (pieces, rows * 2 * V::LANES * R::SIZE / pieces)
-    }
-
-    #[inline(always)]
-    pub fn new<V: Floats, R: Reader<V>>(operands: &Operands, rows: usize) -> Self {
-        let (pieces, bytes) = Self::pieces::<V, R>(rows);
-        let origin = Grid { start: std::ptr::null_mut(), ..operands.matrix };
-        let offset = |row, column| R::at(origin, row, column).start.addr();
-        let (at, strides) = match operands.next {
-            Next::Run(start) => {
-                let column = operands.rows.len() * R::SIZE;
-                (
-                    start.wrapping_add(operands.columns.start * column),
-                    [bytes, pieces * bytes, 2 * V::LANES * column],
-                )
-            }
-            Next::Matrix(start) => (
-                start.wrapping_add(offset(operands.rows.start, operands.columns.start)),
-                [origin.stride, offset(rows, 0), offset(0, 2 * V::LANES)],
-            ),
-        };
-        Self { at, strip: at, strides }
-    }
-
-    #[inline(always)]
-    pub fn patch<V: Floats, R: Reader<V>>(&mut self, rows: usize) {
-        let (pieces, bytes) = Self::pieces::<V, R>(rows);
-        for piece in 0..pieces {
-            for line in 0..bytes.div_ceil(LINE) {
-                let line = self.at.wrapping_add(piece * self.strides[0] + line * LINE);
-                prefetch_near(line);
-                // AMD's CPUs drop prefetches while memory is busy, so each line is asked for twice, a little apart.
-                if bytes >= LINE || piece == 0 {
-                    prefetch_near(line.wrapping_add(PREFETCH_AGAIN_BYTES));
-                }
-            }
-        }
-        self.at = self.at.wrapping_add(self.strides[1]);
-    }
-
-    #[inline(always)]
-    pub fn end_strip(&mut self) {
-        self.strip = self.strip.wrapping_add(self.strides[2]);
-        self.at = self.strip;
-    }
 }
 
 impl Operands {

@@ -23,9 +23,9 @@ mod drain;
 mod prefetcher;
 
 use super::generic::Vector;
-use super::hint::{opaque, prefetch, prefetch_tries};
+use super::hint::{is_amd, opaque, prefetch};
 use super::{LINE, Runs, Sender};
-use crate::tuning::{BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS};
+use crate::tuning::{AMD_PREFETCH_TRIES, BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS};
 use drain::Drain;
 use prefetcher::{Prefetcher, Sections};
 
@@ -53,7 +53,8 @@ pub(super) trait Pacer {
 
 impl Traffic {
     pub fn new() -> Self {
-        let (prefetcher, drain) = (Prefetcher::new(prefetch_tries()), Drain::new());
+        let (prefetcher, drain) =
+            (Prefetcher::new(if is_amd() { AMD_PREFETCH_TRIES } else { 1 }), Drain::new());
         Self {
             prefetcher,
             drain,

@@ -11,9 +11,8 @@ use crate::arch::LINE;
 use crate::arch::generic::attention::AttentionKernels;
 use crate::arch::generic::element::{Bf16, Fp8};
 use crate::arch::generic::floats::Floats;
-use crate::arch::generic::product::{
-    BAND, DEPTH, IN_PAIRS, IN_ROWS, InPairs, InRows, Operands, Prefetcher, Product,
-};
+use crate::arch::generic::lookahead::Prefetcher;
+use crate::arch::generic::product::{BAND, DEPTH, IN_PAIRS, IN_ROWS, InPairs, InRows, Operands, Product};
 use crate::arch::x86_64::bf16::Zipped;
 use crate::arch::x86_64::{avx2, avx512};
 use crate::format::DType;

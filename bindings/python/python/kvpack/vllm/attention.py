@@ -23,6 +23,8 @@ _LAYOUTS = {"vec": "vec", "vec16": "vec", "amx": "amx"}
 _FP8 = {"fp8": "fp8-e4m3", "fp8_e4m3": "fp8-e4m3", "fp8_e5m2": "fp8-e5m2"}
 # With fewer tokens for each request a step's writes are scattered, and vLLM's op shares those out better.
 _PROMPT_TOKENS = 32
+# For each KV head. With 16, vLLM's op is level with kvpack in bf16, and ahead in fp8.
+_MOST_HEADS_WITH_AMX = 8
 # As a share of the output. Rounding to bf16 gives 0.003, and any misreading far more.
 _TOLERANCE = 0.02
 _advised: WeakSet[Any] = WeakSet()  # the layers share one allocation
@@ -98,6 +100,8 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):  # type: ignore[misc]
             return "kvpack does not cover those"
         if self.isa not in _LAYOUTS or kvpack.selected_backend().name not in ("amx", "avx512", "avx2"):
             return "kvpack has no faster kernels here"
+        if self.isa == "amx" and impl.num_heads > _MOST_HEADS_WITH_AMX * impl.num_kv_heads:
+            return "its tiles are as fast with so many heads"
         try:
             self._compare(impl)
         except Exception as error:  # the layer may be anyone's
