@@ -23,7 +23,7 @@ import kvpack
 
 MODEL, LENGTH = ("qwen3-0.6b", 9000) if GPU_PYTHON else ("qwen3-0.6b-in-part", 4000)
 HANDS_OFF = sys.argv[1] == "gpu-step"
-REQUESTS, STEPS, ROUNDS = 8, 24, 5
+REQUESTS, STEPS, ROUNDS = 8, 20, 3 if GPU_PYTHON else 7
 BYTES = {"bf16": 2, "fp16": 2, "bf16-fp8": 1}
 LOADS = {"long": (REQUESTS, LENGTH), "short": (REQUESTS, 10), "one": (1, 100)}
 SUM = """
