@@ -66,7 +66,7 @@ def alike(theirs, ours):
     "changes",
     [
         {"is_eager": False},
-        {"ranks": 2, "cores": ()},
+        {"ranks": 2},
         {"model": "window"},
         {"model": "sinks"},
         {"model": "mamba"},
@@ -76,10 +76,8 @@ def alike(theirs, ours):
     ids=["compiled", "two-ranks", "window", "sinks", "mamba", "gdn", "drafts"],
 )
 def test_it_answers_as_vllms_attention_does(fleet, changes):
-    # In f16 the two seldom round to another token. Each prompt holds every token, so there is always a draft.
-    spec = replace(
-        DENSE, **{"dtype": "bf16" if changes.get("model") in ("gdn", "sinks") else "fp16"} | changes
-    )
+    # In f16 the two seldom round to another token, but vLLM runs the other models only in bf16.
+    spec = replace(DENSE, dtype="bf16" if "model" in changes else "fp16", **changes)
     stock, ours = both(fleet, spec)
     prompts = [random_prompt(length, seed=length) for length in (40, 200, 700, 1500, 333, 1)]
     answers = zip(*(decode_all(server, prompts, 24) for server in (stock, ours)), strict=True)

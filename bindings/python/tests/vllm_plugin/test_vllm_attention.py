@@ -27,7 +27,7 @@ HAS_FP8 = torch.cpu._is_avx512_supported()
 def layer_of(model):
     """Gives a layer with kvpack's backend, and its builder."""
 
-    def make(dtype=torch.bfloat16, cache_dtype="auto", drafts=0, **options):
+    def make(dtype=torch.bfloat16, cache_dtype="auto", drafts=0, has_encoder=False, **options):
         config = configs.VllmConfig(
             model_config=configs.ModelConfig(
                 model, dtype=dtype, skip_tokenizer_init=True, enforce_eager=True
@@ -39,7 +39,8 @@ def layer_of(model):
             layer = Attention(3 * HEADS, DIM, 0.1, HEADS, prefix="layers.0.attn", **options)
             config.speculative_config = SimpleNamespace(num_speculative_tokens=drafts) if drafts else None
             spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=HEADS, head_size=DIM, dtype=dtype)
-            return layer, attention.Builder(spec, [layer.layer_name], config, torch.device("cpu"))
+            with mock.patch.object(configs.ModelConfig, "is_encoder_decoder", has_encoder):
+                return layer, attention.Builder(spec, [layer.layer_name], config, torch.device("cpu"))
 
     return make
 
@@ -137,6 +138,13 @@ def test_it_stands_aside_if_the_two_disagree(layer_of, log, monkeypatch, name, c
     assert (taken, ours.equal(theirs)) == (0, True)
     (gauge := report.Report()).start([])
     assert gauge.events[0][-1] == "vllm"
+
+
+def test_a_batch_is_reordered_only_where_that_is_useful_and_safe(layer_of):
+    assert layer_of(drafts=2)[1].reorder_batch_threshold == 5
+    assert layer_of(alibi_slopes=[0.1] * 3 * HEADS)[1].reorder_batch_threshold is None
+    # Whisper's requests would get each other's audio.
+    assert layer_of(has_encoder=True)[1].reorder_batch_threshold is None
 
 
 def test_kvpack_writes_prompts_and_vllm_scattered_tokens(layer_of):

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import mmap
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -40,13 +41,17 @@ class Decodes(NamedTuple):
     rest: Any
 
 
+@dataclass
+class Metadata(cpu_attn.CPUAttentionMetadata):  # type: ignore[misc]
+    kvpack_decodes: Decodes | None = None  # a field, since some of vLLM's wrappers copy only those
+
+
 class Builder(cpu_attn.CPUAttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, spec: Any, layer_names: list[str], config: Any, device: Any) -> None:
         super().__init__(spec, layer_names, config, device)
         drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
-        # The runner then puts the decoding requests first. Parallel drafting doubles their tokens.
-        self.reorder_batch_threshold = self._most_queries = 1 + 2 * drafts
-        self.writes_a_prompt = False
+        self._most_queries = 1 + 2 * drafts  # parallel drafting doubles them
+        self._taken: list[Any] = []
         if self.isa.startswith("amx"):  # vLLM leaves asking Linux to its libraries
             kvpack.enable_backend("amx")
         reasons: dict[str, str | None] = {}
@@ -55,17 +60,24 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):  # type: ignore[misc]
             if (kind := self._kind(impl)) not in reasons:
                 reasons[kind] = self._why_not(impl)
                 say_whose_attention(kind, reasons[kind], _LAYOUTS.get(self.isa))
-            impl.kvpack_builder = None if reasons[kind] else self
+            impl.is_kvpacks = not reasons[kind]
+            self._taken += [impl] * impl.is_kvpacks
+        # The runner then puts the decoding requests first. Up to 0.33 that mixes up an encoder's outputs.
+        if self._taken and not config.model_config.is_encoder_decoder:
+            self.reorder_batch_threshold = self._most_queries
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         whole = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if not self._taken:
+            return whole
         starts, lengths = whole.query_start_loc.tolist(), whole.seq_lens.tolist()
         requests, count = common_attn_metadata.num_reqs, 0
         while count < requests and starts[count + 1] - starts[count] <= min(
             self._most_queries, lengths[count]
         ):
             count += 1
-        self.writes_a_prompt = starts[requests] >= _PROMPT_TOKENS * requests
+        for impl in self._taken:
+            impl.writes_a_prompt = starts[requests] >= _PROMPT_TOKENS * requests
         if count == 0 or whole.causal is not True:
             return whole
         rest = None
@@ -79,8 +91,7 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):  # type: ignore[misc]
             others.seq_lens, others.block_table_tensor = whole.seq_lens[count:], whole.block_table[count:]
             rest = super().build(common_prefix_len, others, fast_build)
         own = whole.block_table[:count], whole.seq_lens[:count], whole.query_start_loc[: count + 1]
-        whole.kvpack_decodes = Decodes(*own, starts[count], rest)
-        return whole
+        return Metadata(**vars(whole), kvpack_decodes=Decodes(*own, starts[count], rest))
 
     def _kind(self, impl: Any) -> str:
         cache = _FP8.get(impl.kv_cache_dtype) or str(self.dtype).removeprefix("torch.")
@@ -145,7 +156,8 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):  # type: ignore[misc]
 
 
 class Impl(_Stock):  # type: ignore[misc, valid-type]
-    kvpack_builder: Builder | None = None  # once the layer has passed the check
+    is_kvpacks = False  # until the layer has passed the check
+    writes_a_prompt = False  # in this step
 
     def forward(
         self,
@@ -160,7 +172,7 @@ class Impl(_Stock):  # type: ignore[misc, valid-type]
         output_block_scale: Any = None,
     ) -> Any:
         decodes = getattr(attn_metadata, "kvpack_decodes", None)
-        if not (decodes and self.kvpack_builder and output_scale is output_block_scale is None):
+        if not (decodes and self.is_kvpacks and output_scale is output_block_scale is None):
             scales = output_scale, output_block_scale
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, *scales)
         _attend(self, layer, query, kv_cache, decodes, output)
@@ -170,8 +182,8 @@ class Impl(_Stock):  # type: ignore[misc, valid-type]
         return output
 
     def do_kv_cache_update(self, layer: Any, key: Any, value: Any, kv_cache: Any, slot_mapping: Any) -> None:
-        is_faster = self.kvpack_builder and self.kvpack_builder.writes_a_prompt
-        (_write if is_faster else _Stock.do_kv_cache_update)(self, layer, key, value, kv_cache, slot_mapping)
+        write = _write if self.writes_a_prompt else _Stock.do_kv_cache_update
+        write(self, layer, key, value, kv_cache, slot_mapping)
 
 
 class Backend(cpu_attn.CPUAttentionBackend):  # type: ignore[misc]
