@@ -87,6 +87,10 @@ struct Layouts;
 struct Recipes;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/attention.md")]
+struct AttentionPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
 

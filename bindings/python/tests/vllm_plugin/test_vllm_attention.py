@@ -39,8 +39,8 @@ def layer_of(model):
             layer = Attention(3 * HEADS, DIM, 0.1, HEADS, prefix="layers.0.attn", **options)
             config.speculative_config = SimpleNamespace(num_speculative_tokens=drafts) if drafts else None
             spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=HEADS, head_size=DIM, dtype=dtype)
-            with mock.patch.object(configs.ModelConfig, "is_encoder_decoder", has_encoder):
-                return layer, attention.Builder(spec, [layer.layer_name], config, torch.device("cpu"))
+            vars(config.model_config)["is_encoder_decoder"] = has_encoder
+            return layer, attention.Builder(spec, [layer.layer_name], config, torch.device("cpu"))
 
     return make
 
