@@ -6,8 +6,8 @@ use std::{ptr, slice};
 use kvpack::DType::{Bf16, Bits16, F8E4M3, F8E5M2, F16, F32, I8};
 use kvpack::offload::DryRun;
 use kvpack::{
-    Backend, Buffer, BufferMut, Cast, Error, ErrorKind, Format, Half, Job, Layout, Order, Plan, Rotary,
-    Shape, Strides, half, heads_of_rank,
+    Attention, Backend, Batch, Buffer, BufferMut, Cast, Error, ErrorKind, Format, Half, Job, Layout, Order,
+    Plan, Rotary, Shape, Strides, half, heads_of_rank,
 };
 use kvpack_model::{Cache, Case, Form, List, Outcome, Target};
 
@@ -24,7 +24,7 @@ const ROWS: Strides = Strides { offset: 0, block: 1024, head: 512, token: 32 };
 type Row = (Error, &'static str, &'static str);
 
 fn every_error_names_its_cause() {
-    let rows = [settings(), formats(), plans(), in_place(), requests(), buffers()].concat();
+    let rows = [settings(), formats(), plans(), in_place(), requests(), buffers(), attention()].concat();
     for (error, variant, words) in &rows {
         assert!(format!("{error:?}").split(' ').next() == Some(variant), "{error:?} is not {variant}");
         assert!(error.to_string().contains(words), "{error:?} says \"{error}\", without \"{words}\"");
@@ -79,6 +79,27 @@ fn settings() -> Vec<Row> {
         ("amx2".parse::<Layout>().unwrap_err(), "UnknownName", "\"amx2\": expected one of plain, vec"),
         (forced.unwrap_err(), "BackendUnavailable", foreign.name()),
         (heads_of_rank(8, 3, 1).unwrap_err(), "InvalidRank", "rank 1 of 3 on 8 heads"),
+    ]
+}
+
+/// `attention.rs` has more causes of each, and shows that nothing is written.
+fn attention() -> Vec<Row> {
+    let attention = Attention::builder(format(), 2, Bf16).build().unwrap();
+    let (cache, mut rows) = (vec![0u16; format().elements()], [0u16; 32]);
+    let refusal = |batch| attention.run(&[0u16; 32], &cache, batch, &mut [0u16; 32]).unwrap_err();
+    let both = ptr::slice_from_raw_parts_mut(rows.as_mut_ptr().cast::<u8>(), 64);
+    // SAFETY: the memory is that of `rows`, and a refused call neither reads nor writes it.
+    let (query, output) = unsafe { (Buffer::from_raw(both, None), BufferMut::from_raw(both, None)) };
+    vec![
+        (Attention::builder(format(), 3, Bf16).build().unwrap_err(), "InvalidAttention", "query heads is 3"),
+        (refusal(Batch::new(&[0], &[17])), "InvalidBatch", "length of 17"),
+        (refusal(Batch::new(&[4], &[16])), "TableEntryOutOfRange", "is block 4"),
+        (refusal(Batch::new(&[0, 1], &[1, 1])), "QueryLength", "2 query token(s) take 64"),
+        (
+            attention.run(query, &cache, Batch::new(&[0], &[1]), output).unwrap_err(),
+            "OverlappingOutput",
+            "the query",
+        ),
     ]
 }
 

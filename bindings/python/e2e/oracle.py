@@ -42,9 +42,9 @@ class Oracle:
     concurrent: list[Answer]
 
     @classmethod
-    def consult(cls, fleet, dtype):
+    def consult(cls, fleet, dtype, attention="on"):
         """Asks everything at once, since a stock decoder is spoilt for CPU peers by its first GPU peer."""
-        source, stock = fleet(cpu_prefill(dtype, "off"), decoder(dtype, "off"))
+        source, stock = fleet(cpu_prefill(dtype, "off"), decoder(dtype, "off", attention=attention))
         oracle = cls(ask(source, stock, PROMPT), [], [])
         assert oracle.answer.text.startswith("pineapple")
         if dtype != "fp8":

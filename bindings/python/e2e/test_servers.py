@@ -23,7 +23,9 @@ from oracle import (
 GPU, CPU = gpu_prefill("bf16"), cpu_prefill("bf16")
 STOCK, KVPACK = decoder("bf16", "off"), decoder("bf16")
 TWO_CORES = tuple(sorted(os.sched_getaffinity(0))[:2])
-LARGE_BLOCKS, BOUND = decoder("bf16", block_size=128), decoder("bf16", cores=TWO_CORES)
+# The sums of vLLM's attention do not depend on the block size, and those of kvpack's do.
+LARGE_BLOCKS = decoder("bf16", block_size=128, attention="off")
+BOUND = decoder("bf16", cores=TWO_CORES)
 OTHER_LAYOUT = "vec" if torch.cpu._is_amx_tile_supported() else "amx"
 OTHER_CPU = Spec("prefill", "bf16", kvpack="on", emulate=OTHER_LAYOUT, block_size=32)
 
@@ -84,13 +86,14 @@ def test_mixed_fleet(fleet, oracle):
 
 
 def test_stale_nan_in_the_tail(fleet, oracle):
-    expected = oracle("bf16").answer
-    gpu, stock, server = fleet(GPU, STOCK, KVPACK)
+    """With vLLM's attention, since kvpack's never reads the tail."""
+    expected = oracle("bf16", "off").answer
+    gpu, stock, server = fleet(GPU, *(decoder("bf16", mode, attention="off") for mode in ("off", "on")))
     with gpu.switched_on("stale-nan"):
         assert ask(gpu, server, PROMPT) == expected
         # Without logprobs, since JSON cannot hold NaN.
         assert is_garbage(decode(stock, PROMPT, prefill(gpu, PROMPT), logprobs=None))
-    fleet.stop(STOCK)  # its cache now holds NaN
+    fleet.stop(stock.spec)  # its cache now holds NaN
 
 
 def test_prefix_cache_hit(fleet, oracle):
@@ -156,7 +159,7 @@ def test_other_packed_layout(fleet, oracle):
 
 @pytest.mark.parametrize("source", [CPU, GPU], ids=["cpu", "gpu"])
 def test_smaller_peer_blocks(fleet, oracle, source):
-    expected = oracle("bf16").sharing_a_prefix
+    expected = oracle("bf16", "off").sharing_a_prefix
     check_prefix_cache_hit(*fleet(source, LARGE_BLOCKS), expected)
 
 
