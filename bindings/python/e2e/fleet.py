@@ -44,8 +44,6 @@ class Spec:
     role: str  # "prefill" or "decode"
     dtype: str  # of the cache, as in MODEL_DTYPES
     kvpack: str = "on"  # KVPACK_VLLM
-    attention: str = "on"  # KVPACK_VLLM_ATTENTION, which the stand-in also obeys in a stock decoder
-    backend: str = ""  # KVPACK_BACKEND
     emulate: str = ""  # the stand-in's cache order: "plain", "vec" or "amx"
     block_size: int = 64  # 0 for vLLM's default
     cores: tuple[int, ...] = ()  # where its OpenMP team is bound; one unbound thread if empty
@@ -65,6 +63,8 @@ class Spec:
     connector: str = "NixlConnector"  # or "" for a store alone, or for none
     store: str = ""  # one of STORES
     store_layout: str = "plain"
+    attention: str = "on"  # KVPACK_VLLM_ATTENTION, which the stand-in also obeys in a stock decoder
+    backend: str = ""  # KVPACK_BACKEND
     is_eager: bool = True
     is_contained: bool = False  # in the namespaces of `docker run --ipc=host --network=host`
     is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own

@@ -69,7 +69,7 @@ def alike(theirs, ours):
         {"ranks": 2},
         {"model": "window"},
         {"model": "sinks"},
-        {"model": "mamba"},
+        {"model": "mamba", "caches_prefixes": False},  # with one, vLLM 0.32's CPU prefill fails
         {"model": "gdn"},
         {"flags": (f"--speculative-config={json.dumps(DRAFTS)}",)},
     ],
