@@ -1,9 +1,11 @@
 //! The loops that the benchmarks in `bindings/python/benches` load, so that no Python runs between two blocks.
 //!
-//! All work on a layer of Qwen3-0.6B's cache, in bf16.
+//! Outside the sweep, all work on a layer of Qwen3-0.6B's cache, in bf16.
 
 mod decode;
 mod libxsmm;
+mod plain;
+mod sweep;
 mod transpose;
 
 use std::ptr::slice_from_raw_parts_mut;
@@ -55,6 +57,34 @@ pub unsafe extern "C" fn touch(bytes: usize, layer: *mut u8, ids: *const usize, 
         let blocks = slice::from_raw_parts(ids, count).iter().map(|id| layer.add(id * bytes));
         TOUCH.get().expect("it was tuned").run(blocks, bytes);
     }
+}
+
+/// Attention's floor: sums the first `live` bytes of the tiles that each row of `tables` lists for each head.
+///
+/// # Safety
+///
+/// `tables` must hold `[requests, width]` blocks of `layer`, whose tiles have `tile` bytes and are aligned to 8.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn read_tiles(
+    layer: *const u8,
+    tables: *const i32,
+    &[requests, width, heads, tile, live]: &[usize; 5],
+) -> u64 {
+    let mut sum = 0;
+    for entry in 0..requests * width {
+        let bytes = tile.min(live - entry % width * tile);
+        for head in 0..heads {
+            // SAFETY: the caller's promise.
+            let words: &[u64] = unsafe {
+                slice::from_raw_parts(
+                    layer.add((*tables.add(entry) as usize * heads + head) * tile).cast(),
+                    bytes / 8,
+                )
+            };
+            sum = words.iter().fold(sum, |sum: u64, &word| sum.wrapping_add(word));
+        }
+    }
+    sum
 }
 
 /// A plan that packs a layer, or with `rows`, that writes so many tokens to it. It is never freed.

@@ -23,6 +23,7 @@ from unittest import mock
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import peers
+import sweep
 import torch
 import vllm
 import vllm._custom_ops
@@ -263,10 +264,7 @@ def call_overhead(layers: int, rounds: int) -> dict[str, float]:
 def attention_rows(args: argparse.Namespace) -> Iterator[Row]:
     for step in attention.STEPS:
         for layout in ("vec", "amx"):
-            yield from (
-                {"case": str(step), "layout": layout, **row}
-                for row in step.race(layout, args.layers, args.rounds)
-            )
+            yield from ({"case": str(step), "layout": layout, **row} for row in step.race(layout, args))
 
 
 def packing_rows(args: argparse.Namespace) -> Iterator[Row]:
@@ -279,7 +277,7 @@ def packing_rows(args: argparse.Namespace) -> Iterator[Row]:
                 yield {"case": races.__name__, "layout": layout, "entrant": "all", "skipped": str(error)}
 
 
-RACES = {"packing": packing_rows, "attention": attention_rows}
+RACES = {"packing": packing_rows, "attention": attention_rows, "sweep": sweep.rows}
 
 
 def main() -> None:
@@ -293,6 +291,12 @@ def main() -> None:
     parser.add_argument(
         "--loops", type=Path, default=peers.LOOPS, help="the library that benches/peers builds"
     )
+    parser.add_argument("--libkvpack", type=Path, default=peers.LIBKVPACK, help="the library of bindings/c")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's random jobs")
+    parser.add_argument(
+        "--jobs", type=int, default=60, help="how many random jobs follow the sweep's fixed ones"
+    )
+    parser.add_argument("--match", default="", help="run just the sweep's jobs whose names contain this")
     parser.add_argument("--json", action="store_true", help="write the record to standard output")
     args = parser.parse_args()
 
@@ -313,19 +317,21 @@ def main() -> None:
     show = partial(print, file=sys.stderr)
     record: Row = {"cpu": cpu_name(), "cores": cores(), "backend": kvpack.selected_backend().name}
     record |= {"vllm": vllm.__version__, "torch": torch.__version__, "tcmalloc": tcmalloc}
-    record |= {"layers": args.layers, "blocks": args.blocks, "rounds": args.rounds}
+    record |= {"layers": args.layers, "blocks": args.blocks, "rounds": args.rounds, "seed": args.seed}
     show(", ".join(f"{key}: {value}" for key, value in record.items()))
-    show(f"\n{'case':<40}{'layout':<8}{'entrant':<16}{'µs a layer':>11}{'GB/s':>8}{'kvpack over it':>16}")
+    show(f"\n{'case':<50}{'layout':<8}{'entrant':<16}{'µs a layer':>11}{'GB/s':>8}{'kvpack over it':>16}")
     record["rows"] = []
     for row in (row for name in args.only or RACES for row in RACES[name](args)):
         record["rows"].append(row)
         figures = "{us_a_layer:>11.1f}{gb_per_s:>8.2f}{speedup:>15.2f}x  {way}"
         result = "skipped: {skipped}" if "skipped" in row else figures
-        show(("{case:<40}{layout:<8}{entrant:<16}" + result).format(**row))
+        show(("{case:<50}{layout:<8}{entrant:<16}" + result).format(**row))
     record["overhead_us_a_tensor"] = call_overhead(args.layers, args.rounds)
     show("\nmicroseconds that a call adds for each tensor")
     for case, microseconds in record["overhead_us_a_tensor"].items():
         show(f"{case:<42}{microseconds:>12.2f}")
+    for line in sweep.worst(record["rows"]):
+        show(line)
     if args.json:
         print(json.dumps(record, indent=2))
 

@@ -1,10 +1,13 @@
-"""The race of decode attention: kvpack against vLLM's op, each called from Python once for each layer."""
+"""The race of decode attention: kvpack from Python and C, vLLM's op and a read, with a call a layer."""
 
+import argparse
+import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import peers
 import torch
 from measure import MismatchError, medians, seconds
 from vllm.v1.attention.backends.cpu_attn import ops
@@ -13,9 +16,23 @@ import kvpack
 
 # Attends to one layer, for some block tables.
 Attend = Callable[[Any, torch.Tensor], None]
+# Its name, its way, the layout that it reads, the view that it takes of a layer, and its call.
+Entrant = tuple[str, str, str, Callable[[torch.Tensor], Any], Attend]
+# The query, the output, the block tables, each request's length, and where its queries start.
+Operands = tuple[torch.Tensor, ...]
 # As a share of the output's own size. Rounding to bf16 alone costs 0.002.
 TOLERANCE = 0.01
 POOL_TOKENS = 10_240
+
+
+class Buffer(ctypes.Structure):
+    """A `kvpack_buffer`."""
+
+    _fields_ = tuple((name, ctypes.c_size_t) for name in ("data", "bytes", "values", "values_bytes"))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Buffer":
+        return cls(tensor.data_ptr(), tensor.nbytes)
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,8 @@ class Step:
             "torch.", ""
         )
 
-    def race(self, layout: str, layers: int, rounds: int) -> Iterator[dict[str, Any]]:
+    def race(self, layout: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+        layers, rounds = args.layers, args.rounds
         if self.dtype.itemsize == 1 and not torch.cpu._is_avx512_supported():
             yield {"entrant": "all", "skipped": "vLLM reads fp8 only with AVX-512"}
             return
@@ -53,23 +71,35 @@ class Step:
         def draw() -> torch.Tensor:
             return torch.randperm(blocks, dtype=torch.int32)[: self.requests * width].view(-1, width)
 
+        # Each turn's are written here, where C's batch points.
+        tables = draw()
+
         def trial(attend: Attend, views: list[Any]) -> float:
-            tables = draw()
+            tables.copy_(draw())
             return seconds(lambda: [attend(view, tables) for view in views]) / layers
 
-        trials, errors, tables = {}, {}, draw()
-        for entrant, way, read, view, attend in self._entrants(layout, query, out):
+        lengths = torch.full((self.requests,), self.tokens, dtype=torch.int32)
+        starts = torch.arange(self.requests + 1, dtype=torch.int32) * self.queries
+        operands = query, out, tables, lengths, starts
+        trials, errors, entrants = {}, {}, list(self._entrants(layout, operands))
+        try:
+            entrants += self._natives(layout, operands, blocks, args)
+        except peers.UnavailableError as error:
+            yield {"entrant": "c, floor", "skipped": str(error)}
+        for entrant, way, read, view, attend in entrants:
+            out.zero_()
             attend(view(layer), tables)
-            errors[entrant, way] = self._error(layer, read, tables[0], query, out)
+            if entrant != "floor":
+                errors[entrant, way] = self._error(layer, read, tables[0], query, out)
             trials[entrant, way] = partial(trial, attend, [view(cache) for cache in caches])
         times = medians(trials, rounds * (1 if self.tokens * self.requests > 1000 else 5))
         read_bytes = self.requests * self.tokens * self.heads * 2 * self.dim * self.dtype.itemsize
-        for entrant in ("vllm", "kvpack"):
+        for entrant in dict.fromkeys(name for name, _ in times):
             time, way = min((time, way) for (name, way), time in times.items() if name == entrant)
-            error = errors[entrant, way]
+            error = errors.get((entrant, way))
             yield {
                 "entrant": entrant,
-                "way": f"{way}, off by {error:.5f}",
+                "way": way if error is None else f"{way}, off by {error:.5f}",
                 "error": error,
                 "bytes": read_bytes,
             } | {
@@ -78,12 +108,41 @@ class Step:
                 "speedup": time / times["kvpack", "attend"],
             }
 
-    def _entrants(
-        self, layout: str, query: torch.Tensor, out: torch.Tensor
-    ) -> Iterator[tuple[str, str, str, Callable[[torch.Tensor], Any], Attend]]:
-        """Each with its way, the layout that it reads, and the view that it takes of a layer."""
-        lengths = torch.full((self.requests,), self.tokens, dtype=torch.int32)
-        starts = torch.arange(self.requests + 1, dtype=torch.int32) * self.queries
+    def _natives(
+        self, layout: str, operands: Operands, blocks: int, args: argparse.Namespace
+    ) -> Iterator[Entrant]:
+        c, read = peers.load_c(args.libkvpack), peers.load(args.loops).read_tiles
+        query, out, tables, lengths, starts = operands
+        batch = peers.c_struct("NPNPP", self.requests, tables, tables.shape[1], lengths, starts)
+        one = torch.ones(1)
+        scales = (one, one, 1) if self.dtype.itemsize == 1 else (0, 0, 0)
+        options = peers.c_struct(
+            "NIINNffNPPPNP", query.shape[1], peers.C_DTYPES[query.dtype], *[0] * 7, *scales, 0
+        )
+        sizes = blocks, self.heads, self.block_size, self.dim, self.dim
+        # It is never freed.
+        attention = ctypes.c_void_p()
+        c.kvpack_attention_new(
+            peers.c_format(self.dtype, layout, "head-major", sizes), options, ctypes.byref(attention)
+        )
+        queries, outputs = Buffer.of(query), Buffer.of(out)
+
+        def attend(layer: Buffer, _: torch.Tensor) -> None:
+            c.kvpack_attend(attention, queries, layer, batch, outputs)
+
+        yield "c", "kvpack_attend", layout, Buffer.of, attend
+        row, ids = 2 * self.dim * self.dtype.itemsize, ctypes.c_void_p(tables.data_ptr())
+        tiles = peers.words(*tables.shape, self.heads, self.block_size * row, self.tokens * row)
+        yield (
+            "floor",
+            "read",
+            layout,
+            lambda layer: ctypes.c_void_p(layer.data_ptr()),
+            lambda layer, _: read(layer, ids, tiles),
+        )
+
+    def _entrants(self, layout: str, operands: Operands) -> Iterator[Entrant]:
+        query, out, _, lengths, starts = operands
         is_fp8 = self.dtype.itemsize == 1
         cast, cache_dtype = (kvpack.Dequantize(), "fp8_e4m3") if is_fp8 else (None, "auto")
 

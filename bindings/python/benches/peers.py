@@ -4,6 +4,7 @@ An entrant offers several ways to do the job, because which is fastest depends o
 """
 
 import ctypes
+import struct
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from pathlib import Path
 import torch
 
 LOOPS = Path(__file__).resolve().parents[3] / "target/release/libkvpack_peers.so"
+LIBKVPACK = LOOPS.with_name("libkvpack.so")
 HEADS, BLOCK_SIZE, HEAD_DIM = 8, 64, 128
 # The columns in a panel of `amx`.
 PANEL = 16
+# As `kvpack.h` numbers them.
+C_DTYPES = {torch.float16: 101, torch.bfloat16: 102, torch.float8_e4m3fn: 104}
+C_NAMES = {"plain": 201, "vec": 202, "amx": 203, "fused": 301, "head-major": 401, "token-major": 402}
 
 # Changes the listed blocks of a layer.
 Run = Callable[[torch.Tensor, torch.Tensor], None]
@@ -75,6 +80,35 @@ def load(path: Path) -> ctypes.CDLL:
 def words(*fields: int | torch.Tensor) -> "ctypes.Array[c_size_t]":
     """One of the library's structs, whose fields are all addresses and counts."""
     return (c_size_t * len(fields))(*(each if isinstance(each, int) else each.data_ptr() for each in fields))
+
+
+@cache
+def load_c(path: Path) -> ctypes.CDLL:
+    """The C library, whose constructors raise if they are refused."""
+    library = load(path)
+    library.kvpack_last_error.restype = ctypes.c_char_p
+
+    def check(status: int) -> None:
+        if status:
+            raise ValueError(library.kvpack_last_error().decode())
+
+    library.kvpack_plan_new.restype = library.kvpack_attention_new.restype = check
+    library.kvpack_backend_enable(b"amx")
+    return library
+
+
+def c_struct(types: str, *fields: float | torch.Tensor) -> "ctypes.Array[ctypes.c_char]":
+    """A struct of `kvpack.h`, from the fields after its size. A tensor stands for its address."""
+    values = (each.data_ptr() if isinstance(each, torch.Tensor) else each for each in fields)
+    return ctypes.create_string_buffer(struct.pack(f"N{types}", struct.calcsize(f"N{types}"), *values))
+
+
+def c_format(
+    dtype: torch.dtype, layout: str, order: str, sizes: tuple[int, ...]
+) -> "ctypes.Array[ctypes.c_char]":
+    """A fused cache, from its blocks, heads, block size, key size and value size."""
+    names = (C_NAMES[name] for name in (layout, "fused", order))
+    return c_struct("4I14N", C_DTYPES[dtype], *names, *sizes, sizes[-1] == 0, *[0] * 8)
 
 
 @dataclass(frozen=True)
