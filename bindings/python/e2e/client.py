@@ -40,7 +40,7 @@ def post(server, prompt, salt=None, **fields):
     body = {"prompt": prompt, "temperature": 0, "cache_salt": salt or uuid.uuid4().hex, **fields}
     if server.spec.model in CONFIGS:  # which have no tokenizer
         body |= {"return_tokens_as_token_ids": True, "ignore_eos": True}
-    return requests.post(f"{server.url}/v1/completions", json=body, timeout=600)
+    return requests.post(f"{server.url}/v1/completions", json=body, stream="stream" in body, timeout=600)
 
 
 def prefill(server, prompt, salt=None, name=None):

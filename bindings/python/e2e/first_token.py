@@ -1,8 +1,9 @@
-"""The time to the first token after a hand-off from a real GPU, and the stall in another request's stream."""
+"""The time to the first token after a hand-off from a real GPU, and what the hand-off costs either server."""
 
 import contextlib
 import ctypes.util
 import itertools
+import json
 import os
 import statistics
 import subprocess
@@ -11,24 +12,29 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import requests
-from client import answer_of, decode, prefill
+from client import answer_of, decode, post, prefill
 from fleet import GPU_PYTHON, Fleet, Spec, on_a_gpu
 from models import random_prompt
 
-MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
-OPTIONS = {"model": MODEL, "max_tokens": 9216, "chunk": 2048, "cache_mib": 3072, "is_timed": True}
+MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 7
+OPTIONS = {"model": MODEL, "max_tokens": 9216, "is_timed": True}
 CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
 # All decode with vLLM's attention, so that only the hand-off differs, and the answers are equal.
-DECODER = {"cores": CORES, "attention": "off"}
-QUIET_TOKENS = 8
+DECODER = {"cores": CORES, "attention": "off", "cache_mib": 3072}
+QUIET_TOKENS, LATER_TOKENS = 5, 3
+LOAD, LOAD_TOKENS = 32, 2000  # requests at once, which the GPU's cache must hold
+ON_ONE_HOST, OVER_TCP = ({"variables": (("UCX_TLS", ways),)} for ways in ("all", "tcp,cuda_copy"))
 MODES = {
-    "stock vLLM": {"kvpack": "off"},
-    "kvpack through NIXL": {"settings": (("kvpack_same_host", False),)},
-    "kvpack on one host": {},
+    "stock vLLM on one host": ON_ONE_HOST | {"kvpack": "off"},
+    "kvpack on one host": ON_ONE_HOST,
+    "stock vLLM over TCP": OVER_TCP | {"kvpack": "off"},
+    "kvpack over TCP": OVER_TCP | {"settings": (("kvpack_same_host", False),)},
 }
+COLUMNS = "the GPU alone | prefill | decode | first token | a later token | usual gap | longest gap"
 
 
 def preload_tcmalloc():
@@ -47,27 +53,52 @@ def cpu_name():
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
-def first_token(source, decoder, tokens):
-    """The answer, and the seconds that the prefill server and the decoder took."""
+def stream(server, tokens, count, ticket=None):
+    """The moment at which each token arrives, and its logprob."""
+    fields = {"max_tokens": count, "logprobs": 0, "kv_transfer_params": ticket}
+    with post(server, tokens, stream=True, **fields) as reply:
+        assert reply.ok, reply.text
+        for line in reply.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                yield time.perf_counter(), json.loads(line[6:])["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def first_token(source, decoder, tokens, later=0):
+    """The answer, and the seconds of the prefill, of the decoder's first token, and of a later one."""
     start = time.perf_counter()
-    ticket = prefill(source, tokens) if decoder else None
+    ticket = prefill(source, tokens)
     middle = time.perf_counter()
-    answer = answer_of(decode(decoder or source, tokens, ticket, max_tokens=1))
-    return answer, middle - start, time.perf_counter() - middle
+    moments, answer = zip(*stream(decoder, tokens, 1 + later, ticket), strict=True)
+    return answer, middle - start, moments[0] - middle, (moments[-1] - moments[0]) / max(1, later)
+
+
+def by_itself(server, tokens):
+    """The seconds of the prefill request, without its hand-off."""
+    start = time.perf_counter()
+    assert post(server, tokens, max_tokens=1).ok
+    return time.perf_counter() - start
+
+
+def under_load(source, decoder):
+    """The seconds for many prompts at once, without hand-offs and with them."""
+    prompts = [random_prompt(LOAD_TOKENS, seed) for seed in range(LOAD)]
+    with ThreadPoolExecutor(LOAD) as pool:
+        start = time.perf_counter()
+        list(pool.map(partial(by_itself, source), prompts))
+        middle = time.perf_counter()
+        tickets = list(pool.map(partial(prefill, source), prompts))
+        seconds = middle - start, time.perf_counter() - middle
+        list(map(answer_of, pool.map(partial(decode, decoder, max_tokens=1), prompts, tickets)))
+    return seconds
 
 
 def gaps(source, decoder, tokens):
     """Between another request's tokens on the decoder: the usual one, and the longest during a hand-off."""
     arrivals, is_over = [], threading.Event()
-    body = {"prompt": random_prompt(16), "max_tokens": 4096, "ignore_eos": True, "temperature": 0}
-    body |= {"stream": True, "return_token_ids": True}
 
     def listen():
-        with requests.post(f"{decoder.url}/v1/completions", json=body, stream=True, timeout=600) as reply:
-            lines = filter(None, reply.iter_lines(chunk_size=None))
-            arrivals.extend(
-                time.perf_counter() for _ in itertools.takewhile(lambda _: not is_over.is_set(), lines)
-            )
+        moments = (moment for moment, _ in stream(decoder, random_prompt(16), 4096))
+        arrivals.extend(itertools.takewhile(lambda _: not is_over.is_set(), moments))
 
     def wait_for(count):
         while len(arrivals) < count:
@@ -91,24 +122,25 @@ def measure(source, decoder, seed):
     answers, figures = [], {}
     for length in LENGTHS:
         tokens = random_prompt(length, seed)
-        before = decoder.metric("kvpack_conversion_seconds_sum")
-        answer, *halves = first_token(source, decoder, tokens)
-        converting = decoder.metric("kvpack_conversion_seconds_sum") - before
-        *_, gpu_alone = first_token(source, None, tokens)
+        answer, *halves, later = first_token(source, decoder, tokens, LATER_TOKENS)
         answers.append(answer)
-        figures[length] = [gpu_alone, *halves, sum(halves), *gaps(source, decoder, tokens)]
-        row = " ".join(f"{each * 1e3:.1f}" for each in figures[length])
-        print(f"  {length} tokens: {row}; kvpack converted for {converting * 1e3:.1f}", file=sys.stderr)
+        figures[length] = [
+            by_itself(source, tokens),
+            *halves,
+            sum(halves),
+            later,
+            *gaps(source, decoder, tokens),
+        ]
+        print(length, *(f"{each * 1e3:.1f}" for each in figures[length]), file=sys.stderr)
     return answers, figures
 
 
 def the_very_first(source, decoder):
     """The seconds of the hand-off that has the handshake, once each server has compiled what it needs."""
     for length in LENGTHS:
-        first_token(source, None, random_prompt(length))
-    first_token(decoder, None, random_prompt(LENGTHS[0]))
-    _, *halves = first_token(source, decoder, random_prompt(LENGTHS[-1]))
-    print(f"  the very first: {halves[0] * 1e3:.1f} {halves[1] * 1e3:.1f}", file=sys.stderr)
+        by_itself(source, random_prompt(length))
+    by_itself(decoder, random_prompt(LENGTHS[0]))
+    _, *halves, _ = first_token(source, decoder, random_prompt(LENGTHS[-1]))
     return sum(halves)
 
 
@@ -123,14 +155,16 @@ def alone(pair, pairs):
 
 def main(fleet):
     preload_tcmalloc()
-    os.environ.setdefault("UCX_TLS", "all")  # NIXL at its best on one host
-    specs = {
-        name: (on_a_gpu("bf16", **mode, **OPTIONS), Spec("decode", "bf16", **DECODER, **mode, **OPTIONS))
-        for name, mode in MODES.items()
-    }
-    servers = iter(fleet(*itertools.chain(*specs.values())))
-    pairs, records, firsts = {name: (next(servers), next(servers)) for name in MODES}, defaultdict(list), []
-    disagreements = []
+    specs = (
+        (
+            on_a_gpu("bf16", cache_mib=8192, **mode, **OPTIONS),
+            Spec("decode", "bf16", **DECODER, **mode, **OPTIONS),
+        )
+        for mode in MODES.values()
+    )
+    servers = iter(fleet(*itertools.chain(*specs)))
+    pairs, firsts = {name: (next(servers), next(servers)) for name in MODES}, []
+    records, loads, disagreements = defaultdict(list), defaultdict(list), []
     for seed in range(1 + ROUNDS):  # the first is not counted
         answers = []
         for name, pair in pairs.items():
@@ -138,6 +172,7 @@ def main(fleet):
             with alone(pair, pairs):
                 firsts += [] if seed else [f"{name} {the_very_first(*pair) * 1e3:.0f}"]
                 own, figures = measure(*pair, seed)
+                loads[name] += [under_load(*pair)] if "one host" in name and seed % 2 else []
             answers.append(own)
             for length in LENGTHS if seed else ():
                 records[length, name].append(figures[length])
@@ -146,19 +181,21 @@ def main(fleet):
 
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else "A stand-in for a GPU"
-    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}; UCX_TLS={os.environ['UCX_TLS']}.")
-    print(f"Milliseconds: median (least) of {ROUNDS}.")
-    print("| tokens | servers | the GPU alone | prefill | decode | first token | usual gap | longest gap |")
+    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}. Milliseconds: median (least) of {ROUNDS}.")
+    print(f"| tokens | servers | {COLUMNS} |")
     for length, name in itertools.product(LENGTHS, pairs):
         columns = (milliseconds(each) for each in zip(*records[length, name], strict=True))
         print("|", " | ".join([str(length), name, *columns]), "|")
     print(f"The very first hand-off, of {LENGTHS[-1]} tokens and with the handshake: {'; '.join(firsts)}.")
+    for name in filter(loads.get, pairs):
+        without, handing_off = map(milliseconds, zip(*loads[name], strict=True))
+        print(f"{LOAD} prompts of {LOAD_TOKENS}, {name}: {without} alone, {handing_off} with tickets.")
 
     if disagreements:
         sys.exit(f"the decoders disagree: {disagreements}")
-    handed_off = 1 + 2 * len(LENGTHS) * (1 + ROUNDS)
-    for (_, decoder), way in zip(list(pairs.values())[1:], ("nixl", "shared_memory"), strict=True):
-        decoder.wait_for_metric(handed_off, "kvpack_peer_requests_total", way=way)
+    for name, way in [("kvpack on one host", "shared_memory"), ("kvpack over TCP", "nixl")]:
+        handed_off = 1 + 2 * len(LENGTHS) * (1 + ROUNDS) + LOAD * len(loads[name])
+        pairs[name][1].wait_for_metric(handed_off, "kvpack_peer_requests_total", way=way)
 
 
 if __name__ == "__main__":

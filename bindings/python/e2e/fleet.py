@@ -55,6 +55,7 @@ class Spec:
     caches_prefixes: bool = True
     settings: tuple[tuple[str, object], ...] = ()  # the connector's
     flags: tuple[str, ...] = ()  # further ones of vLLM's
+    variables: tuple[tuple[str, str], ...] = ()  # further ones of the environment
     lease: int = 30  # kv_lease_duration
     cache_mib: int = 256
     device: str = "cpu"  # or "cuda", for a real GPU
@@ -141,7 +142,7 @@ class Spec:
             **(on_a_cpu if self.device == "cpu" else {}),
             **({} if self.is_timed else among_others),
             # Even an eager server compiles what ranks its logprobs, which takes half a minute.
-            **({"TORCH_COMPILE_DISABLE": "1"} if GPU_PYTHON else {}),
+            **({"TORCH_COMPILE_DISABLE": "1"} if GPU_PYTHON and self.is_eager else {}),
             "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_LOOPBACK_IP": "127.0.0.1",
@@ -154,6 +155,7 @@ class Spec:
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
+            **dict(self.variables),
         }
 
 

@@ -4,6 +4,7 @@ Where stock vLLM is right, the logprobs must equal its own. Elsewhere they must 
 alone, and the same hand-off without kvpack's conversion must not be.
 """
 
+import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -146,6 +147,19 @@ def test_concurrent_requests_whose_chunks_end_inside_blocks(started):
     right = all_at_once()
     with started[1].switched_on("skip-attention"):
         assert_tells_apart(right, all_at_once())
+
+
+def with_cuda_graphs(mode):
+    graphs = {"cudagraph_mode": mode, "cudagraph_capture_sizes": [8, 128]}
+    graphs |= {"mode": 0} if mode == "FULL" else {}  # only piecewise graphs need compiling
+    gpu = replace(GPU, chunk=128, is_eager=False, flags=(f"--compilation-config={json.dumps(graphs)}",))
+    return pytest.param(marks=[servers(gpu, DECODER), needs_a_gpu], id=mode)
+
+
+@pytest.mark.parametrize((), [with_cuda_graphs(mode) for mode in ("FULL_AND_PIECEWISE", "FULL")])
+def test_cuda_graphs(started):
+    check_against_the_gpu(*started, list(map(random_prompt, (97, 300, 1500))))
+    assert "Capturing CUDA graphs" in started[0].log
 
 
 DEFAULT_SIZES = {"block_size": 0} if GPU_PYTHON else {"block_size": 32}

@@ -70,6 +70,10 @@ class _Event:
             _queued.pop(0)()
 
 
+def _stream(device=None, priority=0):
+    return SimpleNamespace(priority=priority, wait_event=_Event.synchronize)
+
+
 def to_device(tensor):
     """The same memory, on the stand-in."""
     return tensor.as_subclass(OnDevice)
@@ -91,7 +95,8 @@ def is_idle():
 
 @contextlib.contextmanager
 def installed():
-    module = SimpleNamespace(Event=_Event, current_stream=lambda device: None, device=contextlib.nullcontext)
+    module = SimpleNamespace(Event=_Event, Stream=_stream, current_stream=_stream)
+    module.device = module.stream = contextlib.nullcontext
     empty, module_of = torch.empty, torch.get_device_module
 
     def pinnable(*args, pin_memory=False, **kwargs):

@@ -20,6 +20,9 @@ def register():
     if current_platform.is_cpu():  # a real GPU's server is otherwise left as it is
         register_on_a_cpu()
     if os.environ.get("KVPACK_VLLM") != "off":
+        from kvpack.vllm.nixl import saver
+
+        saver._LEAST_BYTES = 1  # so that these small models too are saved while they compute
         skip_conversions_on_request()
 
 

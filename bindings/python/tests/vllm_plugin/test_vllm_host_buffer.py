@@ -1,5 +1,10 @@
 """A prefill server with a host buffer, whose caches are on the stand-in device."""
 
+import os
+import pickle
+import time
+from functools import partial
+
 import msgspec
 import pytest
 import stand_in_device
@@ -19,9 +24,13 @@ from hand_offs import (
     hybrid_is_right,
     is_right,
     plain_blocks,
+    prefill,
     window_is_right,
 )
 from nodes import write_model
+
+from kvpack.vllm import fixes
+from kvpack.vllm.nixl import saver
 
 BUFFERED = BUFFERED | THROUGH_NIXL
 OWN_LAYOUT = {"vec": "amx", "amx": "vec"}[OTHER_LAYOUT]
@@ -83,6 +92,77 @@ def test_a_page_is_in_the_order_of_vllms_own_buffer(node, order):
     assert all(
         layer.equal(plain_blocks(layer, 2, 128, 0)) for layer in hand_off(source, decoder, "plain", 128)
     )
+
+
+@pytest.mark.parametrize("least_bytes", [1, 1 << 40], ids=["meanwhile", "at-the-end"])
+@pytest.mark.parametrize("announced", [(), (0, 1, 2), (0, 2, 2, 0)], ids=["in-a-graph", "once", "twice"])
+def test_a_layer_is_saved_after_its_last_write(node, monkeypatch, announced, least_bytes):
+    monkeypatch.setattr(saver, "_LEAST_BYTES", least_bytes)
+    source, decoder, copies = node(**BUFFERED), node(), []
+    names = list(source.caches)
+
+    def forward(*_):
+        """A layer is empty until its last write, which the device makes only when it is waited for."""
+        writes = {name: partial(cache.copy_, cache.clone()) for name, cache in source.caches.items()}
+        for cache in source.caches.values():
+            cache.zero_()
+        for at, index in enumerate(announced):
+            if index not in announced[at + 1 :]:
+                stand_in_device.queue(writes.pop(names[index]))
+            source.worker.save_kv_layer(names[index], None, None)
+            source.worker._saver.wait()
+        copies.extend(source.worker._saver._save.copies)
+        for write in writes.values():
+            stand_in_device.queue(write)
+
+    source.forward = forward
+    ticket, source.forward = prefill(source, 97, "plain"), None
+    assert is_right(decoder.decode(97, ticket, source))
+    assert bool(copies) == (bool(announced) and least_bytes == 1)
+
+
+@pytest.mark.parametrize("is_pickled", [False, True], ids=["one-process", "workers"])
+@pytest.mark.parametrize("has_a_draft_model", [False, True])
+def test_a_ticket_waits_for_its_last_byte(node, monkeypatch, has_a_draft_model, is_pickled):
+    source, landed = node(**BUFFERED), []
+    worker = source.worker
+    finish, ask = worker.wait_for_save, worker.build_connector_worker_meta
+
+    def news():
+        told = ask()
+        if has_a_draft_model:
+            finish()
+        return pickle.loads(pickle.dumps(told)) if is_pickled else told
+
+    monkeypatch.setattr(worker, "build_connector_worker_meta", news)
+    monkeypatch.setattr(worker, "wait_for_save", (lambda: None) if has_a_draft_model else finish)
+    monkeypatch.setattr(saver.Saver, "copy", lambda *_: landed.append(time.sleep(0.3)))
+    assert prefill(source, 97, "plain")
+    assert landed
+
+
+def test_no_ticket_follows_a_failed_copy(node, monkeypatch):
+    source = node(**BUFFERED)
+    monkeypatch.setattr(saver.Saver, "copy", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"(?s)could not fill the host buffer.*ZeroDivisionError"):
+        prefill(source, 97, "plain")
+
+
+def test_a_reader_with_ucxs_defaults_takes_the_segments(node, monkeypatch):
+    def record(*args):
+        stock(*args)
+        sizes.append(os.environ.get("UCX_TCP_TX_SEG_SIZE"))
+
+    stock, sizes = fixes.speed_up_tcp, []
+    monkeypatch.setattr(fixes, "speed_up_tcp", record)
+    source, decoder = node(**BUFFERED, block_size=512), node(**STOCK_CPU, block_size=512)
+    assert set(sizes) == {"64k"}
+    assert source.scheduler.vllm_config.kv_transfer_config.get_from_extra_config("num_threads", 4) == 0
+    assert "UCX_TCP_TX_SEG_SIZE" not in os.environ
+    assert is_right(hand_off(source, decoder, "plain"), tail=torch.nan)
+    monkeypatch.setenv("UCX_TCP_RX_SEG_SIZE", "16k")  # with which UCX would not start
+    node(**BUFFERED)
+    assert sizes[-1] is None
 
 
 def test_the_startup_line_counts_shared_memory_once(node, log):

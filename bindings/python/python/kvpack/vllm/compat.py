@@ -16,7 +16,7 @@ NAMES = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": """
         bind_gpu_block_pool bind_kv_cache_manager build_connector_worker_meta get_handshake_metadata
         get_transfer_results has_pending_push_work on_new_request register_kv_caches reset_cache
-        update_connector_output""",
+        save_kv_layer update_connector_output wait_for_save""",
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter",
     "vllm.model_executor.model_loader.base_loader": "initialize_model",
     f"{NIXL}.pull_scheduler:NixlPullConnectorScheduler": """
@@ -27,7 +27,7 @@ NAMES = {
         _nixl_handshake _physical_blocks_per_logical_kv_block _read_blocks_for_req _recving_metadata
         _remote_agents _reqs_to_process _reqs_to_send add_remote_agent backend_name compat_hash copy_blocks
         enforce_compat_hash initialize_host_xfer_buffer post_process_device_kv_on_receive save_kv_to_host
-        set_host_xfer_buffer_ops sync_recved_kv_to_device""",
+        sync_recved_kv_to_device""",
     f"{NIXL}.push_worker:NixlPushConnectorWorker": """
         _deferred_push_inbox _do_send_reg_notif _handle_push_reg_notif _push_writer_wake""",
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,6 +24,16 @@ def compiling_unwatched() -> Iterator[None]:
             stack.enter_context(knobs.runtime.scope())
             knobs.runtime.jit_post_compile_hook = None
         yield
+
+
+def speed_up_tcp(settings: dict[str, Any], is_cpu: bool) -> None:
+    """UCX answers a read in segments of 8 KiB, though by default it takes 64 KiB. Larger ones would break the
+    link to such a peer: `test_a_reader_with_ucxs_defaults_takes_the_segments`.
+    """
+    if not any(name.startswith("UCX_") and name.endswith("SEG_SIZE") for name in os.environ):
+        os.environ["UCX_TCP_TX_SEG_SIZE"] = "64k"
+    if is_cpu:  # NIXL's pool would inherit the one core on which its progress thread spins
+        settings.setdefault("num_threads", 0)
 
 
 def save_every_chunk(nixl: Any, groups: list[Group], manager: Any, build: Any, step: Any) -> Any:

@@ -1,12 +1,10 @@
-"""The host memory that NIXL moves in place of an accelerator's, and the copy to it, which may pack.
+"""The host memory that NIXL moves in place of an accelerator's.
 
 vLLM's own does not serve a hybrid cache, whose groups share memory, pad their pages and may count blocks in
 different units. It also copies all groups' blocks in every layer, and so one's stale bytes over another's.
 """
 
 import mmap
-from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +16,15 @@ import kvpack
 from kvpack import _device
 from kvpack._device.registration import register
 
-from .. import convert, fixes
-from ..compat import replace_method
+from .. import fixes
 from ..formats import NULL, LayerFormat, LocalCache
 from ..report import logger
 from ..settings import BadSetting
+from .saver import Saver
 from .shared_memory import OwnBuffer
 
 # In these orders a layer is an array of pages, and layers of different groups share such arrays.
 _PAGED_BY_LAYER = ("LBHNC", "LBNHC")
-_THREADS = 16  # for the staged way; a GPU worker is forked, so it has no OpenMP team
 _PIECE_PAGES = 1 << 16
 _CGROUP = Path("/sys/fs/cgroup")
 # Of a container's memory under cgroup v2 and v1: its limit, its use, and the prefix of its statistics.
@@ -43,53 +40,33 @@ def install(nixl: Any, own: LocalCache) -> OwnBuffer | None:
     nixl.initialize_host_xfer_buffer({name: cache[:1] for name, cache in own.caches.items()})
     buffers, shared = _allocate(own, nixl.host_xfer_buffers, nixl.host_buffer_kv_cache_layout)
 
-    def copy(sources: Any, destinations: Any, requests: Collection[Any], direction: str) -> None:
-        for index, group in enumerate(own.groups):
-            if blocks := [block for each in requests for block in each.local_physical_block_ids[index]]:
-                layers = {name: sources[name] for name in group.layers if name in sources}
+    def copy_to_the_device(_: str, load: Any) -> None:
+        for group, blocks in zip(own.groups, load.local_physical_block_ids, strict=True):
+            if blocks:
+                layers = {name: buffers[name] for name in group.layers if name in buffers}
                 with gpu_sync_allowed():
-                    nixl.copy_blocks(layers, destinations, blocks, blocks, direction)
+                    nixl.copy_blocks(layers, nixl.device_kv_caches, blocks, blocks, "h2d")
 
-    def save(stock: Any, step: Any) -> None:
-        with fixes.setting(nixl, "copy_blocks", lambda *_: None):  # it only works out each kernel's ids
-            stock(step)
-        copy(nixl.device_kv_caches, buffers, step.reqs_to_save.values(), "d2h")
-
-    replace_method(nixl, "save_kv_to_host", save)
     nixl.initialize_host_xfer_buffer = lambda *_, **__: setattr(nixl, "host_xfer_buffers", buffers)
-    nixl.sync_recved_kv_to_device = lambda _, load: copy(buffers, nixl.device_kv_caches, [load], "h2d")
+    nixl.sync_recved_kv_to_device = copy_to_the_device
     return shared
 
 
-def fill_with_kvpack(nixl: Any, own: LocalCache) -> dict[str, LayerFormat]:
+def fill_with_kvpack(nixl: Any, own: LocalCache, saver: Saver | None) -> dict[str, LayerFormat]:
     """After the caches are registered. Gives the formats in which peers will find the layers."""
     layout, caches, buffers = own.settings.send_layout, nixl.device_kv_caches, own.host_buffers
-    if not buffers:
+    if not saver:
         if layout != "plain":
             logger.warning("kvpack_send_layout has no effect, since this server has no host buffer")
         return own.layers
     failure = register(nixl, list(buffers.values()), next(iter(caches.values())).device)
     staged_before = _device.taken["staged"]
 
-    def save(caches: dict[str, Any], buffers: dict[str, Any], blocks: list[int], places: list[int]) -> None:
-        alike = defaultdict(list)
-        for name, cache in caches.items():
-            alike[layout if name in own.layers else "plain", cache.shape[-1]].append(name)
-        # Peers may be reading blocks that are saved again, and only ever see their final bytes.
-        for (sent, _), names in alike.items():
-            source = convert.rows([caches[name] for name in names], "plain")
-            destination = convert.rows([buffers[name] for name in names], sent)
-            kvpack.convert(source, destination, blocks, places, threads=_THREADS)
-
-    def set_copy(stock: Any, copy: Any) -> None:
-        stock(lambda *args: save(*args[:-1]) if args[-1] == "d2h" else copy(*args))
-
     if layout != "plain" and (why := _why_it_cannot_pack(own, nixl.host_buffer_kv_cache_layout)):
         raise BadSetting(f"kvpack_send_layout is {layout!r}, but {why}")
     with fixes.compiling_unwatched():  # this checks the caches, and compiles the kernel
         for group in own.groups:
-            save({name: caches[name] for name in group.layers}, buffers, [NULL], [NULL])
-    replace_method(nixl, "set_host_xfer_buffer_ops", set_copy)
+            saver.copy(dict.fromkeys(group.layers, (NULL,)))
     why = failure or "the direct kernel does not cover these caches"
     way = f"staged, since {why}" if _device.taken["staged"] > staged_before else "direct"
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in buffers.values()}

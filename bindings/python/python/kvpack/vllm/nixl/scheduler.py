@@ -57,7 +57,9 @@ class NixlScheduler(Metrics):
     def update_connector_output(self, output: Any) -> None:
         """vLLM shows the workers' output here before it acts on it, and before a ticket goes out."""
         super().update_connector_output(output)
-        news = output.kv_connector_worker_meta or News({}, set())
+        news = output.kv_connector_worker_meta or News({}, set(), [])
+        for save in news.saves:
+            save.wait()
         if self._ledger.publish(news.digests):
             self._manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))  # of the old weights
         if sent := output.finished_sending:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from vllm.platforms import current_platform
+
 from .. import compat, fixes, handshake, model
 from ..describe import describe
 from ..formats import Refusal
@@ -12,10 +14,17 @@ from ..settings import BadSetting
 from ..tickets.orders import Load, News, Orders
 from . import host_buffer, transports
 from .receiver import RESCALED, Receiver
+from .saver import Saver
 
 
 class NixlWorker(Metrics):
     """Its methods are in the order in which vLLM calls them."""
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        fixes.speed_up_tcp(
+            vllm_config.kv_transfer_config.kv_connector_extra_config, current_platform.is_cpu()
+        )
+        super().__init__(vllm_config, *args, **kwargs)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         nixl, config = self.connector_worker, self._vllm_config
@@ -27,7 +36,9 @@ class NixlWorker(Metrics):
         if own.is_cpu and (why := own.why_unsupported()):
             raise BadSetting(f"kvpack cannot hand this cache off, since {why}. KVPACK_VLLM=off turns it off.")
         offer = self._shared.describe(own, nixl.engine_id) if self._shared else None
-        self._announcement = replace(own, layers=host_buffer.fill_with_kvpack(nixl, own), shared_buffer=offer)
+        self._saver = Saver(nixl, own) if buffers else None
+        sent = host_buffer.fill_with_kvpack(nixl, own, self._saver)
+        self._announcement = replace(own, layers=sent, shared_buffer=offer)
         self.kvpack_report.start(self._announcement.packed_layouts)
 
         self._model = model.of(config)
@@ -58,6 +69,8 @@ class NixlWorker(Metrics):
             if any(blocks := [list(ids) for ids in transfer.local_block_ids]):
                 load = self._orders.loads.get(request, Load())
                 receiver.loads[request] = replace(load, remote=transfer.remote, blocks=blocks)
+        if self._saver and metadata.reqs_to_recv:
+            self._saver.wait()
         super().start_load_kv(*args, **kwargs)
 
     def _note_new_weights(self) -> None:
@@ -66,6 +79,15 @@ class NixlWorker(Metrics):
         is_rescaled = measure_layers(self._vllm_config, own.settings, scaled).items() - own.layers.items()
         weights = RESCALED if is_rescaled else self._model.digest()
         self._receiver.weights = self._model.news[model.BASE] = weights
+
+    def save_kv_layer(self, layer_name: str, *_: Any, **__: Any) -> None:
+        if self._saver:
+            self._saver.layer_is_written(self._get_connector_metadata(), layer_name)
+
+    def wait_for_save(self) -> None:
+        """It is the scheduler that waits."""
+        if self._saver:
+            self._saver.step_is_written(self._get_connector_metadata())
 
     def _end_leases(self, stock: Any) -> set[str]:
         """Of blocks that a decoder is done with, as NIXL's own notice would."""
@@ -88,6 +110,7 @@ class NixlWorker(Metrics):
         return results
 
     def build_connector_worker_meta(self) -> Any:
-        news = News(self._model.news, self._orders.received)
+        saves = self._saver.saves_of(self._get_connector_metadata()) if self._saver else []
+        news = News(self._model.news, self._orders.received, saves)
         self._model.news, self._orders = {}, Orders()
         return news if any(news) else super().build_connector_worker_meta()

@@ -4,6 +4,8 @@ It holds some news back from the engine, and later has the workers report it aga
 and makes the engine look at the connector's output in a step that would otherwise have none.
 """
 
+import traceback
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,9 +40,29 @@ class Orders:
     to_wipe: list[list[list[int]]] = field(default_factory=list)  # by transferred group
 
 
+@dataclass
+class Save:
+    """A step's copies to a worker's host buffer. They end before it is pickled to leave that process."""
+
+    copies: list[Future[None]] = field(default_factory=list)
+    failure: str = ""
+
+    def wait(self) -> None:
+        if failure := self._outcome():
+            raise RuntimeError(f"kvpack could not fill the host buffer:\n{failure}")
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Save, ([], self._outcome())  # an error here would end only the thread that sends outputs
+
+    def _outcome(self) -> str:
+        error = next(filter(None, (each.exception() for each in self.copies)), None)
+        return "".join(traceback.format_exception(error)) if error else self.failure
+
+
 class News(NamedTuple):
     digests: dict[str, str]  # by name, of the weights and adapters that have been loaded since the last
     received: set[str]  # as ordered. A MultiConnector may drop a second report of a load.
+    saves: list[Save]  # one for each rank that saves
 
     def aggregate(self, other: "News") -> "News":
-        return News(self.digests | other.digests, self.received | other.received)
+        return News(self.digests | other.digests, self.received | other.received, self.saves + other.saves)
