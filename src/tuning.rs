@@ -59,12 +59,16 @@ pub const BATCH_HEADS: usize = PREFETCH_RUNS / 2;
 
 /// A thread keeps this much scratch between runs: enough to regroup a block of any common model.
 pub const KEPT_SCRATCH_BYTES: usize = 2 << 20;
+/// Tokens that move over each other wait in scratch for as many heads as fit in this, which any second-level cache holds.
+pub const SAVED_BYTES: usize = 256 << 10;
 /// A larger tile outgrows the second-level cache, and gains little from a schedule.
 pub const SCHEDULED_TILE_BYTES: usize = 512 << 10;
 /// The fewest tokens in a cell. Fewer save less of the tile to scratch, but take more calls.
 pub const CELL_TOKENS: usize = 8;
 /// Enough for a model whose layers differ, packed and unpacked.
 pub const KEPT_SCHEDULES: usize = 16;
+/// The plans whose look-up tables a thread can find again: one for each layer of a few large models.
+pub const SHARED_TABLES: usize = 512;
 /// A transpose reads many rows, and comes back to each line several times. Rows further apart than this share
 /// too few sets of the first-level cache for their lines to still be there, so they are gathered first.
 pub const MAX_TRANSPOSED_STRIDE: usize = 1024;
@@ -78,8 +82,14 @@ pub const CAST_ROWS_AHEAD: usize = 2;
 
 // Keeping memory busy.
 
-/// Fewer tokens than this touch too little of a tile to be worth prefetching all of it, and are stored one by one.
+/// Fewer tokens than this touch too little of a tile to be worth prefetching all of it, and are moved one by one.
 pub const FEW_TOKENS: usize = 8;
+/// So many of them have their places listed at a time.
+pub const SCATTERED_TOKENS: usize = 32;
+/// They are prefetched so many lines ahead, and at least one token. Half as far is a tenth slower for plain rows on Zen 5.
+pub const SCATTER_AHEAD_LINES: usize = 96;
+/// The most that is prefetched of one row.
+pub const SCATTER_ROW_BYTES: usize = 1280;
 /// A load that takes this many more cycles of the time-stamp counter than a repeat of it comes from far enough to be
 /// worth prefetching. The third-level cache takes 108 on Emerald Rapids, where prefetching from it pays, and up to 78 on
 /// Zen 5, where that costs a sixth. Second-level caches take under 30, and memory over 300.
@@ -93,9 +103,22 @@ pub const PREFETCH_RUNS: usize = 16;
 /// more lines in flight than prefetch instructions alone can: in place on Ice Lake, five are two fifths faster than one
 /// and 8% faster than three. An odd count keeps the sections out of each other's cache sets.
 pub const PREFETCH_SECTIONS: usize = 5;
-/// How often an AMD CPU is asked for each line. They seem to drop prefetches while memory is busy: three times is a
-/// tenth faster than once on Zen 3, and a third or more on Zen 4. It gains Intel's nothing.
-pub const AMD_PREFETCH_TRIES: usize = 3;
+
+/// What is tuned for each maker of CPUs.
+#[derive(Debug)]
+pub struct Vendor {
+    /// How often each line is asked for. AMD's CPUs seem to drop prefetches while memory is busy: three times is a tenth
+    /// faster than once on Zen 3, and a third or more on Zen 4. It gains Intel's nothing.
+    pub prefetch_tries: usize,
+    /// A longer block that is only copied is left to the hardware prefetcher, which is up to a fifth faster on Zen 5.
+    pub followed_bytes: usize,
+}
+
+impl Vendor {
+    pub const AMD: Self = Self { prefetch_tries: 3, followed_bytes: 64 << 10 };
+    pub const OTHER: Self = Self { prefetch_tries: 1, followed_bytes: usize::MAX };
+}
+
 /// Asking again stops at this many rounds a tick. A route that quantises, or moves elements singly, waits for the core
 /// and not for memory. A task that prefetches its destination has twice the lines to ask for.
 pub const fn most_prefetch_rounds(waits_for_the_core: bool, fetches_destination: bool) -> usize {

@@ -18,7 +18,7 @@ pub use generic::attention::{Merge, Part, Segment, State, tile_tokens};
 pub use generic::element::Quantizer;
 pub use generic::matrix::Matrix;
 pub use generic::product::{BAND, DEPTH as MOST_CHANNELS, Row};
-pub use generic::scatter::Scatter;
+pub use generic::scatter::{Places, Scatter};
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
 pub use hint::{is_far, may_read_the_clock};

@@ -1,11 +1,13 @@
 //! What a plan does to the elements that it moves, and the kernels for that.
 
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 
 use half::{bf16, f16};
 
 use crate::arch::{Kernels, Quantizer, Rows, RowsKernelWith, Table, Traffic};
 use crate::format::{DType, Fp8, Half, Rotary, power_of_two};
+use crate::tuning::SHARED_TABLES;
 use crate::{Error, Result};
 
 /// The default moves bits as they are, which takes elements of one size.
@@ -26,6 +28,10 @@ impl Transform {
         !self.casts() && self.rotary.is_none()
     }
 
+    pub(super) fn changes(&self, half: Half) -> bool {
+        self.casts() || self.rotary(half).is_some()
+    }
+
     /// `None` without a cast.
     pub(super) fn scale(&self, half: Half, head: usize) -> Option<f32> {
         self.casts().then(|| *of_head(&self.scales, half, head))
@@ -40,21 +46,55 @@ impl Transform {
 #[derive(Clone, Debug)]
 pub(super) enum Caster {
     Computed(RowsKernelWith<Quantizer>, Arc<Vec<[Quantizer; 2]>>),
-    LookedUp(RowsKernelWith<Table>, Arc<Vec<[Table; 2]>>),
+    LookedUp(RowsKernelWith<Table>, Arc<Tables>),
+}
+
+#[derive(Debug)]
+pub(super) struct Tables {
+    types: [DType; 2],
+    scales: Vec<[f32; 2]>,
+    by_head: Vec<[Table; 2]>,
+}
+
+impl Tables {
+    /// Filling them takes longer than casting a short chunk, and each length of chunk has a plan of its own. So a plan
+    /// shares those of any other that this thread has built, while that lives.
+    fn of(types @ [from, to]: [DType; 2], transform: &Transform) -> Result<Arc<Self>> {
+        thread_local! {
+            static BUILT: RefCell<Vec<Weak<Tables>>> = const { RefCell::new(Vec::new()) };
+        }
+        let is_alike = |known: &Arc<Self>| known.types == types && known.scales == transform.scales;
+        let known = BUILT.try_with(|built| built.borrow().iter().filter_map(Weak::upgrade).find(is_alike));
+        if let Ok(Some(known)) = known {
+            return Ok(known);
+        }
+        let table = |scale| Table::new(from, to, |code| cast(code.into(), from, to, scale));
+        let (scales, by_head) = (operands(transform, |scale| scale)?, operands(transform, table)?);
+        let tables = Arc::new(Self { types, scales, by_head });
+        // This fails only while the thread is ending.
+        let _ = BUILT.try_with(|built| {
+            let mut built = built.borrow_mut();
+            built.retain(|each| each.strong_count() > 0);
+            if built.len() < SHARED_TABLES {
+                built.push(Arc::downgrade(&tables));
+            }
+        });
+        Ok(tables)
+    }
 }
 
 impl Caster {
     /// `None` without a cast.
     pub fn new(kernels: &Kernels, from: DType, to: DType, transform: &Transform) -> Result<Option<Self>> {
-        let table = |scale| Table::new(from, to, |code| cast(code.into(), from, to, scale));
         Ok(Some(match from.size() {
             _ if !transform.casts() => return Ok(None),
-            1 if from != DType::I8 || to.size() == 1 => {
-                Self::LookedUp(kernels.look_up[to.size().ilog2() as usize], operands(transform, table)?)
-            }
+            1 if from != DType::I8 || to.size() == 1 => Self::LookedUp(
+                kernels.look_up[to.size().ilog2() as usize],
+                Tables::of([from, to], transform)?,
+            ),
             _ => Self::Computed(
                 (kernels.cast)(from, to),
-                operands(transform, |scale| Quantizer::new(to, scale))?,
+                Arc::new(operands(transform, |scale| Quantizer::new(to, scale))?),
             ),
         }))
     }
@@ -67,19 +107,19 @@ impl Caster {
         unsafe {
             match self {
                 Self::Computed(kernel, quantizers) => kernel(rows, of_head(quantizers, half, head), traffic),
-                Self::LookedUp(kernel, tables) => kernel(rows, of_head(tables, half, head), traffic),
+                Self::LookedUp(kernel, tables) => kernel(rows, of_head(&tables.by_head, half, head), traffic),
             }
         }
     }
 }
 
-fn operands<T>(transform: &Transform, of_scale: impl Fn(f32) -> T) -> Result<Arc<Vec<[T; 2]>>> {
+fn operands<T>(transform: &Transform, of_scale: impl Fn(f32) -> T) -> Result<Vec<[T; 2]>> {
     let (mut all, heads) = (Vec::new(), transform.scales.len());
     let bytes = heads.saturating_mul(size_of::<[T; 2]>());
     all.try_reserve_exact(heads)
         .map_err(|_| Error::OutOfMemory { bytes, purpose: "the casts of each head" })?;
     all.extend(transform.scales.iter().map(|scales| scales.map(&of_scale)));
-    Ok(Arc::new(all))
+    Ok(all)
 }
 
 /// An entry of a list that has one for all heads, or one for each.

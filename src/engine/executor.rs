@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::route::{Route, Stage};
-use super::task::{Store, Task, Tile};
+use super::scatter::Slots;
+use super::task::{Leg, Store, Task, Tile};
 use super::{prefetch, reference};
 use crate::arch::{Grid, Kernels, LINE, SetupGuard, Traffic};
-use crate::tuning::{FEW_TOKENS, KEPT_SCRATCH_BYTES, PROBE_INTERVAL, most_prefetch_rounds};
+use crate::format::Half;
+use crate::tuning::{KEPT_SCRATCH_BYTES, PROBE_INTERVAL, SCATTERED_TOKENS, most_prefetch_rounds};
 use crate::{Error, Result, arch};
 
 /// Runs one thread's tasks. The ways to move a tile are its methods, each in the file of its algorithm.
@@ -100,7 +102,9 @@ impl<'a> Executor<'a> {
             },
             later => later.map(|batches| batches - 1),
         };
-        if next.route().forced_prefetching.unwrap_or(self.until_probe.is_none()) {
+        let route = next.route();
+        let is_followed = || route.copies_blocks && route.block_bytes() > self.traffic.tuning.followed_bytes;
+        if route.forced_prefetching.unwrap_or_else(|| self.until_probe.is_none() && !is_followed()) {
             let traffic = &mut self.traffic;
             prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
             let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });
@@ -134,19 +138,33 @@ impl<'a> Executor<'a> {
                     self.prepare(first.route, rows(first), first.chunking.scratch_bytes());
                     first.heads(heads).for_each(|tile| self.copy(&tile, *store));
                 }
-                Task::Scatter(slots) => {
-                    self.prepare(slots.first.route, FEW_TOKENS, slots.first.chunking.scratch_bytes());
-                    self.scatter(slots);
+                Task::Scatter(slots @ Slots { first, .. }) => {
+                    let bytes = match slots.leg {
+                        Leg::Whole => first.chunking.scratch_bytes(),
+                        Leg::Save(saved) | Leg::Restore(saved) => {
+                            self.settle();
+                            slots.heads * saved.rows * first.route.token_bytes()
+                        }
+                    };
+                    let scratch = self.prepare(first.route, SCATTERED_TOKENS, bytes);
+                    self.scatter(slots, scratch);
+                }
+                Task::Copy { first, block, heads } => {
+                    let bytes = heads * first.tokens.len() * first.route.token_bytes();
+                    let from = first.source_start(Half::Keys, *block);
+                    first.destination_start(Half::Keys).copy_from_nonoverlapping(from, bytes);
                 }
                 Task::Regroup(block) => self.regroup(block),
-                Task::Save { tile, row } | Task::Restore { tile, row } => {
-                    let [start, end] =
-                        [*row, row + tile.tokens.len()].map(|row| row * tile.route.token_bytes());
-                    let stage = self.prepare(tile.route, rows(tile), end).wrapping_add(start);
+                Task::Save { first, saved, .. } | Task::Restore { first, saved, .. } => {
+                    let stride = saved.rows * first.route.token_bytes();
+                    let start = self.prepare(first.route, rows(first), heads.end * stride);
                     self.settle();
-                    match task {
-                        Task::Save { .. } => self.save(tile, stage),
-                        _ => self.restore(tile, stage),
+                    for head in heads {
+                        let (tile, stage) = (&first.head(head), start.add(head * stride));
+                        match task {
+                            Task::Save { .. } => self.save(tile, stage, *saved),
+                            _ => self.restore(tile, stage, *saved),
+                        }
                     }
                 }
             }

@@ -24,7 +24,7 @@ use std::ops::Range;
 
 use super::executor::Executor;
 use super::route::{Side, Stage};
-use super::task::{Store, Tile};
+use super::task::{Saved, Store, Tile};
 use super::{reference, task};
 use crate::arch::{Area, Grid, Kernels, LINE, Rows, RowsKernel, ShuffleKernel, rotary};
 use crate::format::Half::{Keys, Values};
@@ -153,28 +153,30 @@ impl Executor<'_> {
     ///
     /// # Safety
     ///
-    /// The tile must be valid and prepared, and `stage` must be free, with room for its tokens.
-    pub(super) unsafe fn save(&mut self, tile: &Tile, stage: *mut u8) {
+    /// The tile must be valid and prepared, and `stage` must have the head's rows, of which the tile's are free.
+    pub(super) unsafe fn save(&mut self, tile: &Tile, stage: *mut u8, saved: Saved) {
         // SAFETY: the caller vouches for the tile and the stage.
         unsafe {
             if tile.route.is_reference {
-                return reference::read(tile, stage);
+                return reference::read(tile, stage.add(saved.row * tile.route.token_bytes()));
             }
-            tile.route.halves().iter().for_each(|&half| self.gather(tile, half, saved(tile, half, stage)));
+            for &half in tile.route.halves() {
+                self.gather(tile, half, saved.grid(tile.route, half, stage));
+            }
         }
     }
 
     /// # Safety
     ///
     /// The tile must be valid and prepared, and [`save`](Self::save) must have filled `stage` for it.
-    pub(super) unsafe fn restore(&mut self, tile: &Tile, stage: *mut u8) {
+    pub(super) unsafe fn restore(&mut self, tile: &Tile, stage: *mut u8, saved: Saved) {
         // SAFETY: the caller vouches for the tile and the stage.
         unsafe {
             if tile.route.is_reference {
-                return reference::write(tile, stage);
+                return reference::write(tile, stage.add(saved.row * tile.route.token_bytes()));
             }
             for &half in tile.route.halves() {
-                self.emit(tile, half, saved(tile, half, stage), tile.destination_start(half));
+                self.emit(tile, half, saved.grid(tile.route, half, stage), tile.destination_start(half));
             }
         }
     }
@@ -193,13 +195,6 @@ unsafe fn zero_plain_tail(tile: &Tile, format: &Format, sides: &[Side; 2]) {
         // SAFETY: these are the last rows of the tile.
         unsafe { rows.at(tile.live, 0).write_bytes(0, tail * rows.stride) };
     }
-}
-
-/// A stage holds the keys' rows, and then the values'.
-fn saved(tile: &Tile, half: Half, stage: *mut u8) -> Grid {
-    let sides = &tile.route.destination;
-    let before = half as usize * tile.tokens.len() * sides[Keys].row_bytes();
-    Grid { start: stage.wrapping_add(before), stride: sides[half].row_bytes() }
 }
 
 impl Executor<'_> {
@@ -326,7 +321,7 @@ impl Executor<'_> {
     ///
     /// The tile must be valid and prepared. Those rows must be writable, and apart from the source unless they are
     /// its own rows.
-    unsafe fn gather(&mut self, tile: &Tile, half: Half, to: Grid) {
+    pub(super) unsafe fn gather(&mut self, tile: &Tile, half: Half, to: Grid) {
         let (route, source) = (tile.route, &tile.route.source[half]);
         for segment in tile.segments() {
             let (packed, count) = (source.grid(tile.source_start(half, segment.block)), segment.tokens.len());

@@ -15,7 +15,7 @@
 //! ```
 //!
 //! Two kinds of task go their own way: a block whose tiles lie over each other is put in order first (`regroup`), and
-//! the very short runs of slots in a decode step are stored token by token (`scatter`).
+//! very short runs of slots, as in a decode step, are moved token by token (`scatter`).
 
 mod cast;
 mod executor;
@@ -33,4 +33,4 @@ pub use executor::{Executor, Scratch};
 pub use regroup::{Block, Regrouping};
 pub use route::{Chunking, Route};
 pub use scatter::Slots;
-pub use task::{Store, Task, Tile};
+pub use task::{Leg, Saved, Store, Task, Tile};

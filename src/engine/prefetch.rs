@@ -21,12 +21,12 @@ pub fn samples(task: &Task, heads: Range<usize>) -> Option<[*const u8; 2]> {
 /// Names what some heads of `task` will read, and what they will write through the caches without reading it.
 pub fn wanted(task: &Task, heads: Range<usize>, mut want: impl FnMut(Runs)) {
     let (first, reads, writes_cached) = match task {
-        Task::InPlace { first, .. } | Task::Save { tile: first, .. } => (first, true, false),
+        Task::InPlace { first, .. } | Task::Save { first, .. } => (first, true, false),
         Task::OutOfPlace { first, store, .. } => (first, true, *store == Store::Cached),
-        Task::Restore { tile, .. } => (tile, false, true),
+        Task::Restore { first, .. } => (first, false, true),
         Task::Regroup(block) => return block.runs().for_each(want),
-        // It prefetches the few lines that it writes by itself.
-        Task::Scatter(_) => return,
+        // These see to their own.
+        Task::Copy { .. } | Task::Scatter(_) => return,
     };
     let (route, tile, heads) = (first.route, first.head(heads.start), heads.len());
     if tile.live < FEW_TOKENS {

@@ -8,14 +8,14 @@
 //!     pack it there, by its schedule
 //! ```
 //!
-//! It takes fused, plain rows of whole cache lines, and a tile with a schedule: [`Swaps::new`] has the rules. The
+//! It takes fused, plain rows of whole cache lines, and a tile that has a schedule or stays rows: [`Swaps::new`] has the rules. The
 //! general way saves every tile of the block to scratch, and then restores them all.
 
 use std::sync::Arc;
 
 use super::executor::Executor;
 use super::route::Route;
-use super::task::{Buffers, Tile};
+use super::task::{Buffers, Saved, Tile};
 use crate::arch::{Grid, LINE, Runs};
 use crate::format::{Format, Half, Shape, Spans, Strides};
 use crate::request::Tokens;
@@ -74,7 +74,9 @@ impl Swaps {
         let route =
             Route::new(route.kernels, route.is_reference, swapped.ok()?, *to, route.transform.clone())
                 .ok()?;
-        route.in_place.schedule.as_ref()?;
+        if route.in_place.schedule.is_none() && !route.is_identity {
+            return None;
+        }
 
         // Where the run that belongs at each place comes from.
         let origin = |place: usize| {
@@ -164,15 +166,16 @@ impl Executor<'_> {
             }
             return;
         }
-        let tile_bytes = route.to.shape().block_size * route.token_bytes();
+        let saved = Saved { row: 0, rows: route.to.shape().block_size };
+        let tile_bytes = saved.rows * route.token_bytes();
         let staged = || {
             block.tiles().enumerate().map(|(index, tile)| (tile, scratch.wrapping_add(index * tile_bytes)))
         };
         // SAFETY: each tile has a stage of its own, and nothing is written until all are staged.
         unsafe {
-            staged().for_each(|(tile, stage)| self.save(&tile, stage));
+            staged().for_each(|(tile, stage)| self.save(&tile, stage, saved));
             // What was staged last is the likeliest to be in the nearer caches.
-            staged().rev().for_each(|(tile, stage)| self.restore(&tile, stage));
+            staged().rev().for_each(|(tile, stage)| self.restore(&tile, stage, saved));
         }
     }
 }

@@ -7,10 +7,10 @@ use super::cast::{Caster, Transform};
 use super::general::{Output, WriteBack};
 use super::schedule::{Geometry, Schedule};
 use crate::Result;
-use crate::arch::{Arrangement, Grid, Kernels, LINE, Runs, Shuffle};
+use crate::arch::{Arrangement, Grid, Kernels, LINE, Runs, Scatter, Shuffle};
 use crate::format::{Format, Half};
 use crate::pattern::{Axis, Direction, Pattern};
-use crate::tuning::{CHUNK_TOKENS, FEW_TOKENS, WHOLE_TILE_TOKENS};
+use crate::tuning::{CHUNK_TOKENS, WHOLE_TILE_TOKENS};
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -22,13 +22,15 @@ pub struct Route {
     /// Whether to prefetch, if a test has decided that in the probe's place.
     pub forced_prefetching: Option<bool>,
     /// Whether the reference moves the tiles, and no kernel does.
-    pub(super) is_reference: bool,
+    pub is_reference: bool,
     pub(super) kernels: &'static Kernels,
     pub(super) caster: Option<Caster>,
     /// Whether gathering each half would only copy the source's rows.
     pub(super) only_copies: [bool; 2],
     pub(super) source: [Side; 2],
     pub(super) destination: [Side; 2],
+    /// Whether a whole block keeps its bytes, and its heads lie one after another without gaps.
+    pub(super) copies_blocks: bool,
     /// Whether in place only a tail changes.
     pub(super) is_identity: bool,
     pub(super) waits_for_the_core: bool,
@@ -67,8 +69,15 @@ impl Route {
         to: Format,
         transform: Transform,
     ) -> Result<Self> {
-        let source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
-        let destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
+        let mut source = Half::BOTH.map(|half| Side::new(kernels, &from, half, Direction::Unpack));
+        let mut destination = Half::BOTH.map(|half| Side::new(kernels, &to, half, Direction::Pack));
+        // A value that follows its key on both sides is copied as more of that key.
+        if transform.only_moves() && [from, to].iter().all(|format| format.is_fused() && !format.is_packed())
+        {
+            for [keys, values] in [&mut source, &mut destination] {
+                keys.channels += std::mem::take(&mut values.channels);
+            }
+        }
         let block_size = to.shape().block_size;
         let is_chunked = !to.is_packed() || block_size > WHOLE_TILE_TOKENS;
         // Only rows that stay where they are can be cut up in place.
@@ -78,12 +87,25 @@ impl Route {
         let gathered = if to.is_packed() { keys.max(values) } else { 0 };
         let resizes = from.is_packed() && from.dtype().size() != to.dtype().size();
         let uncast = if resizes { source[0].row_bytes().max(source[1].row_bytes()) } else { 0 };
-        let only_copies = Half::BOTH
-            .map(|half| source[half].is_rows() && !transform.casts() && transform.rotary(half).is_none());
+        let only_copies = Half::BOTH.map(|half| source[half].is_rows() && !transform.changes(half));
         let outputs = Half::BOTH
             .map(|half| Output::choose(kernels, &from, &source[half], &destination[half], only_copies[half]));
         let goes_straight = out_of_place == block_size && outputs.iter().all(|output| output.reads_source);
-        let schedule = |in_place| {
+        let keeps_its_order = from.layout() == to.layout()
+            && from.shape().block_size == block_size
+            && transform.only_moves()
+            && !is_reference;
+        let is_gapless = |format: &Format| {
+            let (keys, row) = (format.strides(Half::Keys), format.shape().row());
+            let has_whole_rows = format.is_fused() || format.shape().is_latent();
+            has_whole_rows
+                && (format.is_packed() || block_size == 1 || keys.token == row)
+                && (format.shape().heads == 1 || keys.head == block_size * row)
+        };
+        let schedule = |in_place: bool| {
+            if keeps_its_order && to.is_packed() && !in_place {
+                return Some(Schedule::copying(block_size, &destination));
+            }
             let geometry = Geometry::new(&from, &to, source, destination, in_place);
             geometry.filter(|_| !is_reference && transform.only_moves()).map(Schedule::of)
         };
@@ -95,6 +117,7 @@ impl Route {
                 if goes_straight { schedule(false) } else { None },
             ),
             caster: Caster::new(kernels, from.dtype(), to.dtype(), &transform)?,
+            copies_blocks: keeps_its_order && is_gapless(&from) && is_gapless(&to),
             is_identity: from.shape() == to.shape() && from.same_places(&to) && transform.only_moves(),
             waits_for_the_core: (to.dtype().size() == 1 && transform.casts())
                 || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
@@ -129,13 +152,8 @@ impl Route {
         self.larger_block_size() * self.to.shape().heads * self.token_bytes()
     }
 
-    /// Whether a run of so many slots is left to a [`Task::Scatter`](super::Task::Scatter).
-    pub fn scatters(&self, tokens: usize) -> bool {
-        tokens < FEW_TOKENS && !self.is_reference
-    }
-
     pub(super) fn halves(&self) -> &'static [Half] {
-        self.to.shape().halves()
+        &Half::BOTH[..1 + usize::from(self.destination[Half::Values].channels > 0)]
     }
 }
 
@@ -198,6 +216,19 @@ impl Side {
 
     pub fn is_rows(&self) -> bool {
         self.arrangement.pattern == Pattern::ROWS
+    }
+
+    /// Gapless rows of as many channels.
+    pub fn as_rows(&self) -> Self {
+        let arrangement = Arrangement { pattern: Pattern::ROWS, ..self.arrangement };
+        Self { arrangement, stride: self.row_bytes(), shuffle: None, narrow_shuffle: None, ..*self }
+    }
+
+    /// How a token's bits go to another side, if they need no stage between.
+    #[inline]
+    pub fn scatter_to(&self, other: &Self) -> Option<Scatter> {
+        let sides = [(self.arrangement.pattern, self.stride), (other.arrangement.pattern, other.stride)];
+        Scatter::new(sides, other.arrangement.size, other.channels)
     }
 
     /// The length of a token's row, were it plain.

@@ -1,88 +1,149 @@
-//! A decode step: tokens that go to blocks of their own, a few at most in a row.
+//! Tokens that lie apart, a few at most in a row, as a decode step writes them, or as they are read or moved.
 //!
 //! ```text
-//! for each run of neighbouring slots:
+//! for each batch of tokens, and for their keys and their values:
+//!     list where each token lies on both sides
 //!     for each head:
-//!         take the tokens' rows from the source, or gather them if they change on the way
-//!         store each element, and prefetch its place in the next head, or after the last head in the next run
+//!         gather the batch into a stage, if it changes on the way
+//!         copy each token, and prefetch one that comes later
 //! ```
+//!
+//! Listing them first keeps the copying loop so short that the CPU waits for many lines at once.
 
 use std::ops::Range;
 
 use super::executor::Executor;
-use super::task::Tile;
-use crate::arch::{Grid, Scatter};
+use super::route::Side;
+use super::task::{Leg, Saved, Tile};
+use crate::arch::{Grid, Places};
 use crate::format::{Format, Half};
-use crate::request::{Fill, Moves};
+use crate::request::{Fill, Moves, Tokens};
+use crate::tuning::SCATTERED_TOKENS;
 
-/// Write some `tokens` of a request to their slots, in `heads` heads. It is valid if its tiles are.
+/// Move the tokens at some of a request's `positions`, in `heads` heads. It is valid if its tiles are.
 #[derive(Debug)]
 pub struct Slots<'a> {
-    /// That of the first run and head, from which the others take all but their place.
+    /// That of the first token and head, from which the others take all but their place.
     pub first: Tile<'a>,
     pub heads: usize,
     pub moves: &'a Moves<'a>,
-    pub tokens: Range<usize>,
+    pub positions: Range<usize>,
+    pub leg: Leg,
 }
 
-impl<'a> Slots<'a> {
-    /// The first head's tile for each run.
-    fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
-        let fills = self.moves.fills_of(0, self.tokens.clone(), self.first.chunking.tokens);
-        fills.map(|Fill { block, tokens, first, live }| Tile { block, tokens, first, live, ..self.first })
+/// One side of a batch's keys or values.
+struct End {
+    side: Side,
+    /// Where each head's offsets count from.
+    heads: Grid,
+    offsets: [usize; SCATTERED_TOKENS],
+}
+
+impl End {
+    /// Some `tokens` of a list, in a cache whose `head` is the first to move.
+    #[inline]
+    fn in_cache(
+        (format, side, buffer): (&Format, Side, *mut [u8]),
+        (half, head): (Half, usize),
+        list: &Tokens,
+        tokens: Range<usize>,
+    ) -> Self {
+        let (strides, size) = (format.strides(half), format.dtype().size());
+        let start = buffer.cast::<u8>().wrapping_add(format.tile_start(half, 0, head) * size);
+        let mut offsets = [0; SCATTERED_TOKENS];
+        for (offset, token) in offsets.iter_mut().zip(tokens) {
+            let (block, token) = list.place(token, format.shape().block_size);
+            *offset =
+                side.token(std::ptr::without_provenance_mut(block * strides.block * size), token).addr();
+        }
+        Self { side, heads: Grid { start, stride: strides.head * size }, offsets }
+    }
+
+    #[inline]
+    fn in_rows(like: &Side, rows: Grid, head_stride: usize) -> Self {
+        let heads = Grid { start: rows.start, stride: head_stride };
+        Self { side: like.as_rows(), heads, offsets: std::array::from_fn(|row| row * rows.stride) }
+    }
+
+    fn places(&self, head: usize, tokens: Range<usize>) -> Places<'_> {
+        Places { heads: self.heads.skip(head), offsets: &self.offsets[tokens] }
     }
 }
 
 impl Executor<'_> {
     /// # Safety
     ///
-    /// The slots must be valid and prepared, and apart from their source.
-    pub(super) unsafe fn scatter(&mut self, slots: &Slots) {
-        let route = slots.first.route;
-        let scatters =
-            route.destination.map(|side| Scatter::new(side.arrangement, side.stride, side.channels));
-        let [source_heads, heads] = [&route.from, &route.to].map(head_strides);
-        for &half in route.halves() {
-            scatters[half].prefetch(first_element(&slots.first, half));
+    /// The slots must be valid and prepared, and what they read apart from what they write. `scratch` must hold what
+    /// their leg saves or restores.
+    pub(super) unsafe fn scatter(&mut self, slots: &Slots, scratch: *mut u8) {
+        let mut leg = slots.leg;
+        for Fill { tokens, first, live, .. } in
+            slots.moves.batches_in(slots.positions.clone(), SCATTERED_TOKENS)
+        {
+            let batch = Tile { tokens, first, live, ..slots.first };
+            for &half in batch.route.halves() {
+                // SAFETY: the caller vouches for the slots, of which these are some.
+                unsafe {
+                    self.move_batch(
+                        &Slots { first: batch.head(0), leg, positions: 0..0, ..*slots },
+                        half,
+                        scratch,
+                    )
+                };
+            }
+            leg = leg.after(|| batch.tokens.len());
         }
-        let mut runs = slots.tiles().peekable();
-        while let Some(tile) = runs.next() {
-            let (ready, starts) = (
-                Half::BOTH.map(|half| tile.ready_rows(half)),
-                Half::BOTH.map(|half| tile.destination_start(half)),
-            );
-            let next_run = Half::BOTH.map(|half| first_element(runs.peek().unwrap_or(&tile), half));
-            for head in 0..slots.heads {
-                for &half in route.halves() {
-                    let side = &route.destination[half];
-                    let rows = match ready[half] {
-                        Some(rows) => Grid { start: rows.at(0, head * source_heads[half]), ..rows },
-                        // SAFETY: the tile is valid and prepared.
-                        None => unsafe { self.gather_to(&tile.head(head), half, half.into()) },
-                    };
-                    let start = starts[half].wrapping_add(head * heads[half]);
-                    debug_assert_eq!(start, tile.head(head).destination_start(half));
-                    for (row, token) in tile.tokens.clone().enumerate() {
-                        let to = side.token(start, token);
-                        let next = if head + 1 < slots.heads {
-                            to.wrapping_add(heads[half])
-                        } else {
-                            next_run[half]
-                        };
-                        // SAFETY: the row is the source's or a stage's, and the token is in this head's tile.
-                        unsafe { scatters[half].write(rows.at(row, 0), to, next, row > 0) };
-                    }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`scatter`](Self::scatter), where the first tile has all of a batch's tokens, though not their places.
+    unsafe fn move_batch(&mut self, slots: &Slots, half: Half, scratch: *mut u8) {
+        let Slots { first: batch @ Tile { route, first, live, .. }, heads, moves, leg, .. } = slots;
+        let (count, side) = (batch.tokens.len(), route.destination[half]);
+        let saved = |saved: Saved| {
+            End::in_rows(&side, saved.grid(route, half, scratch), saved.rows * route.token_bytes())
+        };
+        let to = match *leg {
+            Leg::Save(rows) => saved(rows),
+            _ => {
+                let cache = (&route.to, side, batch.destination[half]);
+                End::in_cache(cache, (half, batch.head), moves.destination(), *first..first + count)
+            }
+        };
+        let from = match *leg {
+            Leg::Restore(rows) => Some(saved(rows)),
+            _ if *live < count || route.transform.changes(half) => None,
+            _ => {
+                let cache = (&route.from, route.source[half], batch.source[half]);
+                Some(End::in_cache(cache, (half, batch.source_head), moves.source(), *first..first + count))
+            }
+        };
+        // SAFETY: each offset is that of a token in the first head's tile, its rows of the scratch or the stage, and the
+        // other heads lie a stride apart.
+        unsafe {
+            if let Some(from) = &from
+                && let Some(scatter) = from.side.scatter_to(&to.side)
+            {
+                return scatter.copy_all(from.places(0, 0..count), to.places(0, 0..count), *heads, *heads);
+            }
+            let scatter = side.as_rows().scatter_to(&to.side).expect("one side is rows");
+            let mut stage = End::in_rows(&side, Grid { start: scratch, stride: side.row_bytes() }, 0);
+            for head in 0..*heads {
+                if let Leg::Save(_) = leg {
+                    self.gather(
+                        &batch.head(head),
+                        half,
+                        Grid { start: to.heads.at(head, 0), stride: side.row_bytes() },
+                    );
+                    continue;
+                }
+                for chunk in batch.head(head).chunks(batch.chunking.tokens) {
+                    stage.heads.start = self.gather_to(&chunk, half, half.into()).start;
+                    let from = stage.places(0, 0..chunk.tokens.len());
+                    scatter.copy_all(from, to.places(head, chunk.tokens), 1, heads - head);
                 }
             }
         }
     }
-}
-
-/// In bytes.
-fn head_strides(format: &Format) -> [usize; 2] {
-    Half::BOTH.map(|half| format.strides(half).head * format.dtype().size())
-}
-
-fn first_element(tile: &Tile, half: Half) -> *mut u8 {
-    tile.route.destination[half].token(tile.destination_start(half), tile.tokens.start)
 }

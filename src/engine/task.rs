@@ -19,14 +19,49 @@ pub enum Task<'a> {
     InPlace { first: Tile<'a>, heads: usize },
     /// The same from other memory.
     OutOfPlace { first: Tile<'a>, heads: usize, store: Store },
-    /// Runs of very few tokens, from other memory.
+    /// The same for whole tiles that keep their bytes, and lie without gaps in one source `block` and in their own.
+    Copy { first: Tile<'a>, heads: usize, block: usize },
+    /// Runs of very few tokens.
     Scatter(Slots<'a>),
     /// Tiles that are written over each other's sources.
     Regroup(Block<'a>),
-    /// Reads a tile whose elements keep their size into the scratch, which counts as rows of one token.
-    Save { tile: Tile<'a>, row: usize },
-    /// Writes a tile that was saved.
-    Restore { tile: Tile<'a>, row: usize },
+    /// Reads tiles whose elements keep their size into the scratch.
+    Save { first: Tile<'a>, heads: usize, saved: Saved },
+    /// Writes tiles that were saved.
+    Restore { first: Tile<'a>, heads: usize, saved: Saved },
+}
+
+/// How far a task takes its tokens. Those that may be written over each other all wait in the scratch half-way.
+#[derive(Clone, Copy, Debug)]
+pub enum Leg {
+    Whole,
+    Save(Saved),
+    Restore(Saved),
+}
+
+/// Where a task's first token waits. For each head the scratch has so many `rows` of keys, and then of values.
+#[derive(Clone, Copy, Debug)]
+pub struct Saved {
+    pub row: usize,
+    pub rows: usize,
+}
+
+impl Leg {
+    /// That of the token so many further on.
+    pub fn after(mut self, tokens: impl FnOnce() -> usize) -> Self {
+        if let Self::Save(saved) | Self::Restore(saved) = &mut self {
+            saved.row += tokens();
+        }
+        self
+    }
+}
+
+impl Saved {
+    /// Given where the head's rows start.
+    pub(super) fn grid(self, route: &Route, half: Half, start: *mut u8) -> Grid {
+        let before = half as usize * self.rows * route.destination[Half::Keys].row_bytes();
+        Grid { start: start.wrapping_add(before), stride: route.destination[half].row_bytes() }.skip(self.row)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,10 +105,24 @@ pub(super) struct Segment {
 }
 
 impl<'a> Task<'a> {
+    /// A [`Copy`](Self::Copy) if that will do. The C library writes through the caches without first reading the lines.
+    pub fn out_of_place(first: Tile<'a>, heads: usize, store: Store) -> Self {
+        let whole = |segment: &Segment| segment.tokens.len() == first.route.to.shape().block_size;
+        match (first.route.copies_blocks && store == Store::Cached)
+            .then(|| first.segments().next().filter(whole))
+        {
+            Some(Some(Segment { block, .. })) => Self::Copy { first, heads, block },
+            _ => Self::OutOfPlace { first, heads, store },
+        }
+    }
+
     /// Its heads, in the batches that are run and prefetched together. A task that is not cut up is one batch.
     pub(super) fn batches(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (heads, size) = match self {
-            Self::InPlace { first, heads } | Self::OutOfPlace { first, heads, .. } => {
+            Self::InPlace { first, heads }
+            | Self::OutOfPlace { first, heads, .. }
+            | Self::Save { first, heads, .. }
+            | Self::Restore { first, heads, .. } => {
                 let row_bytes = first.route.from.shape().row() * first.route.from.dtype().size();
                 (*heads, (BATCH_BYTES / row_bytes / first.tokens.len()).clamp(1, BATCH_HEADS))
             }
@@ -86,7 +135,7 @@ impl<'a> Task<'a> {
     pub(super) fn route(&self) -> &'a Route {
         match self {
             Self::InPlace { first, .. } | Self::OutOfPlace { first, .. } => first.route,
-            Self::Save { tile, .. } | Self::Restore { tile, .. } => tile.route,
+            Self::Copy { first, .. } | Self::Save { first, .. } | Self::Restore { first, .. } => first.route,
             Self::Scatter(slots) => slots.first.route,
             Self::Regroup(block) => block.route,
         }

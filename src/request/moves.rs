@@ -61,6 +61,8 @@ pub struct Move {
 /// which has a place in the source, and then zeros.
 #[derive(Clone, Debug)]
 pub(crate) struct Fill {
+    /// Its first token's, among the slots that are listed, or those of the blocks that are written.
+    pub position: usize,
     pub block: usize,
     pub tokens: Range<usize>,
     pub first: usize,
@@ -92,7 +94,7 @@ impl<'a> Moves<'a> {
     /// The list cannot be allocated.
     pub fn to_vec(&self) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
-        for Fill { block, tokens, first, live } in self.fills(usize::MAX) {
+        for Fill { block, tokens, first, live, .. } in self.fills(usize::MAX) {
             let sources = self.sources(first, live);
             let sources = sources
                 .map(|(block, tokens)| (Some(block * self.from.block_size + tokens.start), tokens.len()));
@@ -119,6 +121,10 @@ impl<'a> Moves<'a> {
         &self.from.tokens
     }
 
+    pub(crate) fn destination(&self) -> &Tokens<'a> {
+        &self.to.tokens
+    }
+
     /// How many different blocks are written, and their size. `None` if the destination is by slots, which may repeat.
     pub(crate) fn blocks(&self) -> Option<(usize, usize)> {
         let count = self.written.as_ref().map_or(self.to.blocks()?.len(), |written| written.len());
@@ -132,8 +138,37 @@ impl<'a> Moves<'a> {
 
     /// Every fill, in order. None crosses a multiple of `chunk` in its block.
     pub(crate) fn fills(&self, chunk: usize) -> impl Iterator<Item = Fill> {
-        let (count, size) = self.blocks().unwrap_or((1, self.live));
-        (0..count).flat_map(move |index| self.fills_of(index, 0..size, chunk))
+        self.fills_in(0..self.most_slots(), chunk)
+    }
+
+    /// Those at some [positions](Fill::position).
+    #[inline]
+    pub(crate) fn fills_in(&self, positions: Range<usize>, chunk: usize) -> impl Iterator<Item = Fill> {
+        let size = self.blocks().map_or(usize::MAX, |(_, size)| size);
+        in_blocks(positions, size).flat_map(move |(index, tokens)| self.fills_of(index, tokens, chunk))
+    }
+
+    /// The same, but as fills of at most `most` tokens from 0 on, whose destinations need not be neighbours.
+    #[inline]
+    pub(crate) fn batches_in(&self, positions: Range<usize>, most: usize) -> impl Iterator<Item = Fill> {
+        // Where every block is written, a batch may take several.
+        let size = if self.written.is_some() { self.to.block_size } else { usize::MAX };
+        let stretch = move |first, left: usize| (0, 0..self.to.stretch(first..first + left.min(most)).1);
+        let fills =
+            in_blocks(positions, size).flat_map(move |(index, tokens)| self.cut(index, tokens, stretch));
+        fills.map(|fill| Fill { tokens: 0..fill.tokens.len(), ..fill })
+    }
+
+    /// Whether its source's runs have fewer than so many tokens, on average.
+    pub(crate) fn has_short_sources(&self, fill: &Fill, few: usize) -> bool {
+        self.sources(fill.first, fill.live).nth(fill.live / few + 1).is_some()
+    }
+
+    /// A guess at the first position from which `len` tokens are neighbours in the destination, and if so asked in the
+    /// source too.
+    pub(crate) fn next_run(&self, mut positions: Range<usize>, len: usize, in_both: bool) -> Option<usize> {
+        let is_run = |list: &List, at| list.tokens.seems_a_run(at, len, list.block_size);
+        positions.find(|&at| is_run(&self.to, at) && (!in_both || is_run(&self.from, at)))
     }
 
     /// Those of some `tokens` of one of the [`blocks`](Self::blocks). Slots count as one such block.
@@ -144,7 +179,19 @@ impl<'a> Moves<'a> {
         tokens: Range<usize>,
         chunk: usize,
     ) -> impl Iterator<Item = Fill> {
-        let before = self.written.as_ref().map_or(index, |written| written[index]) * self.to.block_size;
+        self.cut(index, tokens, move |first, left| self.to.tokens.run(first, left, self.to.block_size, chunk))
+    }
+
+    /// The same, where `run` says which block and places a token and those after it take, of so many that are left.
+    #[inline]
+    fn cut(
+        &self,
+        index: usize,
+        tokens: Range<usize>,
+        run: impl Fn(usize, usize) -> (usize, Range<usize>),
+    ) -> impl Iterator<Item = Fill> {
+        let size = self.to.block_size;
+        let before = self.written.as_ref().map_or(index, |written| written[index]) * size;
         let (mut next, end) = (before + tokens.start, before + tokens.end);
         // A block is written whole, unless slots say to skip some of it.
         let zeroes_gaps =
@@ -159,7 +206,7 @@ impl<'a> Moves<'a> {
                         next += 1;
                         continue;
                     }
-                    (block, rest) = self.to.tokens.run(first, end - first, self.to.block_size, chunk);
+                    (block, rest) = run(first, end - first);
                 }
                 let tokens = rest.clone();
                 let wanted = self.live.saturating_sub(first).min(tokens.len());
@@ -168,7 +215,9 @@ impl<'a> Moves<'a> {
                 (next, rest.start) = (next + len, rest.start + len);
                 if has_source || zeroes_gaps {
                     let live = if has_source { alike } else { 0 };
-                    return Some(Fill { block, tokens: tokens.start..tokens.start + len, first, live });
+                    let (position, tokens) =
+                        (first - before + index * size, tokens.start..tokens.start + len);
+                    return Some(Fill { position, block, tokens, first, live });
                 }
             }
             None
@@ -178,6 +227,13 @@ impl<'a> Moves<'a> {
     fn sources(&self, first: usize, live: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         self.from.tokens.runs(first..first + live, self.from.block_size)
     }
+}
+
+/// Each block of `size` that has some of the positions, and which of its own those are.
+#[inline]
+fn in_blocks(Range { start, end }: Range<usize>, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let own = move |index: usize| start.saturating_sub(index * size)..size.min(end - index * size);
+    (start / size..end.div_ceil(size)).map(move |index| (index, own(index)))
 }
 
 fn no_memory<T>(len: usize) -> Error {

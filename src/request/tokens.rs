@@ -50,6 +50,24 @@ impl<'a> Tokens<'a> {
         })
     }
 
+    /// The block of a token that has one, and its place in that.
+    #[inline]
+    pub(crate) fn place(&self, token: usize, block_size: usize) -> (usize, usize) {
+        let slot = if let Listing::Slots(slots) = self.0 { slots.at(token) as usize } else { token };
+        let (block, place) = (slot / block_size, slot % block_size);
+        (if let Listing::Blocks(ids) = self.0 { ids.at(block) as usize } else { block }, place)
+    }
+
+    /// Whether so many tokens from this one on seem to be neighbours, as far as the first and the last show.
+    #[inline]
+    pub(super) fn seems_a_run(&self, token: usize, len: usize, block_size: usize) -> bool {
+        let is_run = |slots: Ids| {
+            token + len <= slots.len()
+                && slots.at(token + len - 1).wrapping_sub(slots.at(token)) == len as i64 - 1
+        };
+        len <= block_size && if let Listing::Slots(slots) = self.0 { is_run(slots) } else { true }
+    }
+
     /// The block of a token that has one, and the place in it of that token and of its neighbours: at most `most` in
     /// all, and none past a multiple of `chunk`.
     #[inline]
@@ -60,19 +78,13 @@ impl<'a> Tokens<'a> {
         block_size: usize,
         chunk: usize,
     ) -> (usize, Range<usize>) {
-        let slot = if let Listing::Slots(slots) = self.0 { slots.at(token) as usize } else { token };
-        let (block, start) = (slot / block_size, slot % block_size);
+        let (block, start) = self.place(token, block_size);
         let end =
             if chunk < block_size { block_size.min((start + 1).next_multiple_of(chunk)) } else { block_size };
         let room = most.min(end - start);
-        match self.0 {
-            Listing::InOrder => (block, start..start + room),
-            Listing::Blocks(ids) => (ids.at(block) as usize, start..start + room),
-            Listing::Slots(slots) => {
-                let stray =
-                    slots.find(token + 1..token + room, |at, next| next != (slot + (at - token)) as i64);
-                (block, start..start + stray.map_or(room, |at| at - token))
-            }
-        }
+        let Listing::Slots(slots) = self.0 else { return (block, start..start + room) };
+        let slot = block * block_size + start;
+        let stray = slots.find(token + 1..token + room, |at, next| next != (slot + (at - token)) as i64);
+        (block, start..start + stray.map_or(room, |at| at - token))
     }
 }

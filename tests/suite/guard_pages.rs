@@ -4,7 +4,7 @@
 
 use kvpack::DType::{Bf16, Bits8, Bits16, Bits32, F8E4M3, F16, F32};
 use kvpack::{Backend, Cast, DType, Layout, Order, Rotary, Shape, Stores};
-use kvpack_model::{Cache, Case, Form, Placement, Target};
+use kvpack_model::{Cache, Case, Form, List, Placement, Target};
 
 use crate::{Tests, named};
 
@@ -20,7 +20,8 @@ pub const TESTS: Tests<fn(Backend)> = named![
     rewritten_slots,
     regrouping,
     joining_blocks,
-    decode_steps
+    decode_steps,
+    scattered_tokens
 ];
 
 /// `(block_size, key_dim, value_dim)`: whole vectors, narrower ones, and rows shorter than any.
@@ -215,6 +216,30 @@ fn decode_steps(backend: Backend) {
                     &Case { source: Cache { dtype: F32, ..rows }, cast: Some(Cast::Round), ..case },
                 );
             }
+        }
+    }
+}
+
+/// Several batches of tokens that have no neighbours, read from a cache and moved within it, also over each other.
+fn scattered_tokens(backend: Backend) {
+    for tile in packed_tiles(&[Bits8, Bf16]) {
+        let packed = Cache { shape: Shape { blocks: 32, heads: 3, ..tile.shape }, ..tile };
+        let last = 32 * tile.shape.block_size as i64 - 1;
+        let slots = |stride: i64| Vec::from_iter((0..70).map(|token| token * stride % (last + 1)));
+        let from = List::Slots([slots(7), vec![-1, last]].concat());
+        let plain = |blocks, block_size| {
+            let shape = Shape { blocks, block_size, ..packed.shape };
+            Cache { shape, form: Form::Fused(Order::TokenMajor), layout: Layout::Plain, ..packed }
+        };
+        for cache in [packed, packed.with_layout(Layout::Plain)] {
+            for (rows, blocks) in [(plain(1, 75), vec![0]), (plain(72, 1), (0..72).rev().collect())] {
+                at_both_ends(
+                    backend,
+                    &Case::new(cache, rows, Target::Between(from.clone(), List::Blocks(blocks))),
+                );
+            }
+            let to = List::Slots([vec![last, 0], slots(11)].concat());
+            in_and_out_of_place(backend, Case::new(cache, cache, Target::Between(from.clone(), to)));
         }
     }
 }

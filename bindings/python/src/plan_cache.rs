@@ -51,6 +51,13 @@ impl PlanCache {
         if weight > BUDGET {
             return;
         }
+        // Each length of a chunk has a plan. A heavy one replaces its like, whose tables it shares.
+        let is_like = |(known, ..): &(PlanKey, _, _)| weight > LEAST_WEIGHT && known == key;
+        if let Some(at) = self.entries.iter().position(is_like) {
+            (self.last_used, self.entries[at]) =
+                (at, (key.clone(), formats.map(|&format| format), plan.clone()));
+            return;
+        }
         if self.weight + weight > BUDGET {
             *self = Self::EMPTY;
         }

@@ -1,46 +1,33 @@
 //! Moving what no patch covers, a token at a time.
 
-use crate::arch::{Area, Arrangement, Grid, Pacer, Scatter, Traffic};
-use crate::pattern::Direction;
-use crate::tuning::TICK_ELEMENTS;
+use std::array::from_fn;
+use std::ptr::null_mut;
+
+use crate::arch::{Area, Arrangement, Grid, Pacer, Places, Scatter, Traffic};
+use crate::pattern::{Direction, Pattern};
+use crate::tuning::{FEW_TOKENS, TICK_ELEMENTS};
 
 /// # Safety
 ///
 /// `area` must be valid.
 pub unsafe fn shuffle(arrangement: Arrangement, area: &Area, mut traffic: &mut Traffic) {
     let Arrangement { pattern, direction, size } = arrangement;
-    let Scatter { unit, units, spacing, stretches, step } =
-        Scatter::new(arrangement, area.packed.stride, area.channels);
-    let kernel: unsafe fn(Grid, Grid, usize) = match unit {
-        1 => copy_spaced::<u8>,
-        2 => copy_spaced::<u16>,
-        4 => copy_spaced::<u32>,
-        8 => copy_spaced::<u64>,
-        16 => copy_spaced::<u128>,
-        unit => unreachable!("no layout keeps {unit} bytes of a row together"),
-    };
-    for (row, token) in area.tokens.clone().enumerate() {
-        let first = area.packed.starting_at(pattern, size, token, 0);
-        for stretch in 0..stretches {
-            let plain = Grid { start: area.rows.at(row, stretch * units * unit), stride: unit };
-            let packed = Grid { start: first.at(0, stretch * step), stride: spacing };
-            let (from, to) = if direction == Direction::Pack { (plain, packed) } else { (packed, plain) };
-            // SAFETY: the stretch is in the area.
-            unsafe { kernel(from, to, units) };
-        }
-        traffic.tick(area.channels.div_ceil(TICK_ELEMENTS));
-    }
-}
-
-/// # Safety
-///
-/// `count` units must be readable in `from`, and writable in `to`.
-#[inline]
-unsafe fn copy_spaced<Unit>(from: Grid, to: Grid, count: usize) {
-    for index in 0..count {
-        // SAFETY: this is one of those units.
-        unsafe {
-            to.at(index, 0).cast::<Unit>().write_unaligned(from.at(index, 0).cast::<Unit>().read_unaligned())
-        }
+    let (rows, packed) = ((Pattern::ROWS, area.rows.stride), (pattern, area.packed.stride));
+    let packs = direction == Direction::Pack;
+    let scatter = Scatter::new(if packs { [rows, packed] } else { [packed, rows] }, size, area.channels);
+    let scatter = scatter.expect("one side is rows");
+    for first in area.tokens.clone().step_by(FEW_TOKENS) {
+        let count = FEW_TOKENS.min(area.tokens.end - first);
+        let from_the_tile =
+            |row| Grid { start: null_mut(), ..area.packed }.starting_at(pattern, size, first + row, 0);
+        let in_the_tile: [_; FEW_TOKENS] = from_fn(|row| from_the_tile(row).start.addr());
+        let in_the_rows: [_; FEW_TOKENS] = from_fn(|row| row.wrapping_mul(area.rows.stride));
+        let rows =
+            Places { heads: area.rows.skip(first - area.tokens.start), offsets: &in_the_rows[..count] };
+        let packed = Places { heads: area.packed, offsets: &in_the_tile[..count] };
+        let (from, to) = if packs { (rows, packed) } else { (packed, rows) };
+        // SAFETY: the tokens are in the area.
+        unsafe { scatter.copy_all(from, to, 1, 0) };
+        traffic.tick(count * area.channels.div_ceil(TICK_ELEMENTS));
     }
 }

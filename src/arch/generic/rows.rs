@@ -17,6 +17,7 @@ pub unsafe fn copy<V: Vector, const STREAM: bool>(rows: &Rows, traffic: &mut Tra
             64 => copy_steadily::<V, STREAM>(rows, 64, traffic),
             128 => copy_steadily::<V, STREAM>(rows, 128, traffic),
             256 => copy_steadily::<V, STREAM>(rows, 256, traffic),
+            512 => copy_steadily::<V, STREAM>(rows, 512, traffic),
             bytes if bytes >= V::BYTES => copy_rows::<V, STREAM>(rows, bytes, traffic),
             bytes => {
                 (0..rows.count).for_each(|row| rows.to.at(row, 0).copy_from(rows.from.at(row, 0), bytes))

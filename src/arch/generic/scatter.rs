@@ -1,98 +1,214 @@
-//! Writing one token into a tile. Nearly every store goes to a line of its own, so the time is that of cache misses.
+//! Moving single tokens into tiles, out of them, or between them. Nearly every access goes to a line of its own, so the time
+//! is that of cache misses.
 //!
 //! The prefetches are for reading: `prefetchw` is a third slower on Emerald Rapids, and a line that no other core has
 //! arrives ready to be written either way.
 
-use crate::arch::hint::prefetch_near;
-use crate::arch::{Arrangement, Grid, LINE};
-use crate::pattern::Axis;
+use std::ptr::null_mut;
 
-/// How a token's row is spread over a tile: in `stretches` that are `step` bytes apart, each of `units` evenly spaced.
+use crate::arch::hint::prefetch_near;
+use crate::arch::{Grid, LINE};
+use crate::pattern::{Axis, Pattern};
+use crate::tuning::{SCATTER_AHEAD_LINES, SCATTER_ROW_BYTES};
+
+/// How a token's elements lie on two sides: in `stretches`, each of `units` that are evenly spaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Scatter {
     /// The bytes that stay together.
-    pub(super) unit: usize,
-    pub(super) units: usize,
-    pub(super) spacing: usize,
-    pub(super) stretches: usize,
-    pub(super) step: usize,
+    unit: usize,
+    units: usize,
+    stretches: usize,
+    from: Spread,
+    to: Spread,
+}
+
+/// In bytes, from one unit to the next and from one stretch to the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Spread {
+    spacing: usize,
+    step: usize,
+}
+
+/// Where some tokens start in each head: at these offsets, in bytes, from the head's row of the grid.
+#[derive(Clone, Copy, Debug)]
+pub struct Places<'a> {
+    pub heads: Grid,
+    pub offsets: &'a [usize],
 }
 
 impl Scatter {
-    /// For `channels` that are whole panels and groups, in a pattern whose stride is so many bytes.
-    pub fn new(Arrangement { pattern, size, .. }: Arrangement, stride: usize, channels: usize) -> Self {
+    /// Between two patterns, each with its stride in bytes, for `channels` that are whole panels and groups. `None`
+    /// unless they are alike or one is rows.
+    #[inline]
+    pub fn new(
+        sides @ [(from, _), (to, _)]: [(Pattern, usize); 2],
+        size: usize,
+        channels: usize,
+    ) -> Option<Self> {
+        let pattern = if from == Pattern::ROWS { to } else { from };
         let (elements, stretch) = match pattern.columns {
             Axis::Tokens => (pattern.group, channels),
             Axis::Channels => (1, pattern.width.unwrap_or(channels)),
         };
-        let distance = |channel| {
-            Grid { start: std::ptr::null_mut(), stride }.starting_at(pattern, size, 0, channel).start.addr()
+        let spread = |(pattern, stride)| {
+            let grid = Grid { start: null_mut(), stride };
+            let distance = |channel| grid.starting_at(pattern, size, 0, channel).start.addr();
+            Spread { spacing: distance(elements), step: distance(stretch) }
         };
-        Self {
+        (to == pattern || to == Pattern::ROWS).then(|| Self {
             unit: elements * size,
             units: stretch >> elements.trailing_zeros(),
-            spacing: distance(elements),
             stretches: if stretch == channels { 1 } else { channels >> stretch.trailing_zeros() },
-            step: distance(stretch),
-        }
+            from: spread(sides[0]),
+            to: spread(sides[1]),
+        })
     }
 
-    /// Prefetches the token whose first element is at `token`.
-    pub fn prefetch(&self, token: *const u8) {
-        for stretch in 0..self.stretches {
-            let lines = (0..self.units * self.spacing).step_by(self.spacing.max(LINE));
-            lines.for_each(|at| prefetch_near(token.wrapping_add(stretch * self.step + at)));
-        }
-    }
-
-    /// Writes `row` to the token whose first element is at `to`, and prefetches the one at `next`. A token that
-    /// `follows` its neighbour leaves out the lines that the two are likely to share.
+    /// Copies each token of so many `heads`, and prefetches on into as many as are `left`.
     ///
     /// # Safety
     ///
-    /// The row must be readable, and apart from it the token's elements must be writable.
-    #[inline]
-    pub unsafe fn write(&self, row: *const u8, to: *mut u8, next: *const u8, follows: bool) {
-        // Where each unit has a line of its own, a prefetch beside each store is a tenth faster than all of them first.
-        let beside = (self.spacing >= LINE && !follows).then_some(next);
-        if self.spacing < LINE {
-            self.prefetch(next);
-        }
-        // SAFETY: the caller vouches for the row and the token, and each arm moves units of their size.
+    /// The source's tokens must be readable, and apart from them the destination's, which are as many, writable.
+    pub unsafe fn copy_all(&self, from: Places, to: Places, heads: usize, left: usize) {
+        let bytes = self.units * self.unit;
+        let is_rows = self.stretches == 1 && self.from.spacing == self.unit && self.to.spacing == self.unit;
+        let order = Order::new(self, from, to, heads, left);
+        // SAFETY: the caller vouches for the tokens, and each arm moves units of their size.
         unsafe {
             match self.unit {
-                unit if unit == self.spacing && self.stretches == 1 => {
-                    to.copy_from_nonoverlapping(row, self.units * unit)
+                // The rows of neighbouring heads are one row.
+                _ if is_rows && heads > 1 && from.heads.stride == bytes && to.heads.stride == bytes => {
+                    Self { units: heads * self.units, ..*self }.copy_all(from, to, 1, 1)
                 }
-                1 => self.write_units::<u8>(row.cast(), to, beside),
-                2 => self.write_units::<u16>(row.cast(), to, beside),
-                4 => self.write_units::<u32>(row.cast(), to, beside),
-                8 => self.write_units::<u64>(row.cast(), to, beside),
-                16 => self.write_units::<u128>(row.cast(), to, beside),
+                _ if is_rows => {
+                    self.each(&order, |token, _, _| token.to.copy_from_nonoverlapping(token.from, bytes))
+                }
+                1 => self.each(&order, |token, from, to| self.copy::<u8>(token, from, to)),
+                2 => self.each(&order, |token, from, to| self.copy::<u16>(token, from, to)),
+                4 => self.each(&order, |token, from, to| self.copy::<u32>(token, from, to)),
+                8 => self.each(&order, |token, from, to| self.copy::<u64>(token, from, to)),
+                16 => self.each(&order, |token, from, to| self.copy::<u128>(token, from, to)),
                 unit => unreachable!("no layout keeps {unit} bytes of a row together"),
             }
         }
     }
 
-    /// # Safety
-    ///
-    /// As for [`write`](Self::write), and `Unit` must have the unit's size.
+    /// Hands `copy` each token, and on each side the later one that it is to prefetch meanwhile.
     #[inline(never)]
-    unsafe fn write_units<Unit>(&self, row: *const Unit, to: *mut u8, next: Option<*const u8>) {
-        let Self { units, spacing, stretches, step, .. } = *self;
-        for stretch in 0..stretches {
-            for index in 0..units {
-                let at = stretch * step + index * spacing;
-                if let Some(next) = next {
-                    prefetch_near(next.wrapping_add(at));
-                }
-                // SAFETY: this unit is in the row and in the token.
-                unsafe {
-                    to.add(at)
-                        .cast::<Unit>()
-                        .write_unaligned(row.add(stretch * units + index).read_unaligned())
-                };
+    fn each(&self, order: &Order, copy: impl Fn(Token, Option<*mut u8>, Option<*mut u8>)) {
+        let lines = (self.units * self.from.spacing.max(self.to.spacing).min(LINE)).div_ceil(LINE);
+        // Where each unit has a line of its own, a prefetch beside each is a tenth faster than all of them first.
+        let leaves = |spread: Spread, this: *mut u8, next: *mut u8| {
+            let is_new = !are_neighbours(this.addr(), next.addr());
+            if is_new && spread.spacing < LINE {
+                self.prefetch(spread, next);
+            }
+            (is_new && spread.spacing >= LINE).then_some(next)
+        };
+        let mut later = (0, 0);
+        for _ in 0..(SCATTER_AHEAD_LINES / (self.stretches * lines)).max(1) {
+            let Some(token) = order.advance(&mut later) else { break };
+            leaves(self.from, null_mut(), token.from);
+            leaves(self.to, null_mut(), token.to);
+        }
+        for outer in 0..order.outer {
+            for inner in 0..order.inner {
+                let token = order.at(outer, inner);
+                let next = order.advance(&mut later).unwrap_or(token);
+                copy(token, leaves(self.from, token.from, next.from), leaves(self.to, token.to, next.to));
             }
         }
+    }
+
+    /// The hardware follows a long row by itself, once it has begun.
+    #[inline(always)]
+    fn prefetch(&self, Spread { spacing, step }: Spread, token: *const u8) {
+        let len = (self.units * spacing).min(SCATTER_ROW_BYTES);
+        for stretch in 0..self.stretches {
+            let mut at = 0;
+            while at < len {
+                prefetch_near(token.wrapping_add(stretch * step + at));
+                at += LINE;
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The token must be readable on one side and writable on the other, and `Unit` must have the unit's size.
+    #[inline(always)]
+    unsafe fn copy<Unit>(&self, token: Token, next_from: Option<*mut u8>, next_to: Option<*mut u8>) {
+        let Self { units, stretches, from, to, .. } = *self;
+        for stretch in 0..stretches {
+            let (mut read, mut written) = (stretch * from.step, stretch * to.step);
+            for _ in 0..units {
+                if let Some(next) = next_from {
+                    prefetch_near(next.wrapping_add(read));
+                }
+                if let Some(next) = next_to {
+                    prefetch_near(next.wrapping_add(written));
+                }
+                // SAFETY: this unit is in the token on both sides.
+                unsafe {
+                    let unit = token.from.add(read).cast::<Unit>().read_unaligned();
+                    token.to.add(written).cast::<Unit>().write_unaligned(unit);
+                }
+                (read, written) = (read + from.spacing, written + to.spacing);
+            }
+        }
+    }
+}
+
+/// Whether two tokens that start there are likely to share their lines.
+#[inline(always)]
+fn are_neighbours(earlier: usize, later: usize) -> bool {
+    later.wrapping_sub(earlier) < LINE
+}
+
+/// The first element of one head of a token, on both sides.
+#[derive(Clone, Copy)]
+struct Token {
+    from: *mut u8,
+    to: *mut u8,
+}
+
+/// The two loops through tokens and heads.
+struct Order<'a> {
+    from: Places<'a>,
+    to: Places<'a>,
+    tokens_are_outer: bool,
+    outer: usize,
+    inner: usize,
+    /// Where the outer loop ends for prefetching.
+    left: usize,
+}
+
+impl<'a> Order<'a> {
+    fn new(scatter: &Scatter, from: Places<'a>, to: Places<'a>, heads: usize, left: usize) -> Self {
+        // A token with lines of its own all over a tile is a tenth faster if it goes through all its heads at once.
+        let is_sparse = |spread: Spread, places: Places| {
+            spread.spacing > LINE
+                && matches!(*places.offsets, [first, second, ..] if !are_neighbours(first, second))
+        };
+        let tokens = from.offsets.len();
+        let tokens_are_outer = heads == left && (is_sparse(scatter.from, from) || is_sparse(scatter.to, to));
+        let (outer, inner, left) =
+            if tokens_are_outer { (tokens, heads, tokens) } else { (heads, tokens, left) };
+        Self { from, to, tokens_are_outer, outer, inner, left }
+    }
+
+    #[inline(always)]
+    fn at(&self, outer: usize, inner: usize) -> Token {
+        let (head, token) = if self.tokens_are_outer { (inner, outer) } else { (outer, inner) };
+        let start = |places: &Places| places.heads.at(head, places.offsets[token]);
+        Token { from: start(&self.from), to: start(&self.to) }
+    }
+
+    /// The token at a position in both loops, which it moves on.
+    #[inline(always)]
+    fn advance(&self, position: &mut (usize, usize)) -> Option<Token> {
+        let (outer, inner) = *position;
+        *position = if inner + 1 < self.inner { (outer, inner + 1) } else { (outer + 1, 0) };
+        (outer < self.left).then(|| self.at(outer, inner))
     }
 }

@@ -25,13 +25,14 @@ mod prefetcher;
 use super::generic::Vector;
 use super::hint::{is_amd, opaque, prefetch};
 use super::{LINE, Runs, Sender};
-use crate::tuning::{AMD_PREFETCH_TRIES, BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS};
+use crate::tuning::{BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS, Vendor};
 use drain::Drain;
 use prefetcher::{Prefetcher, Sections};
 
 /// One thread's background reads and writes.
 #[derive(Debug)]
 pub struct Traffic {
+    pub tuning: &'static Vendor,
     pub prefetcher: Prefetcher,
     pub drain: Drain,
     /// Whether there have been streaming stores since the last fence.
@@ -53,11 +54,11 @@ pub(super) trait Pacer {
 
 impl Traffic {
     pub fn new() -> Self {
-        let (prefetcher, drain) =
-            (Prefetcher::new(if is_amd() { AMD_PREFETCH_TRIES } else { 1 }), Drain::new());
+        let tuning = if is_amd() { &Vendor::AMD } else { &Vendor::OTHER };
         Self {
-            prefetcher,
-            drain,
+            tuning,
+            prefetcher: Prefetcher::new(tuning.prefetch_tries),
+            drain: Drain::new(),
             streamed: false,
             sender: None,
             ticks: 0,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use crate::arch::{Area, Arrangement, Grid, Rows, Shuffle};
 use crate::engine::executor::Executor;
+use crate::engine::route::Side;
 use crate::engine::task::{Store, Tile};
 use crate::format::Half;
 use crate::pattern::Direction;
@@ -77,10 +78,25 @@ impl Schedule {
         kept.unwrap_or_else(|_| Self::new(&geometry))
     }
 
+    /// For a packed tile that keeps its order. Each half has no gaps, so it is copied as if it were rows.
+    pub fn copying(tokens: usize, sides: &[Side; 2]) -> Arc<Self> {
+        let call = |half: Half| {
+            let bytes = sides[half].row_bytes();
+            let place =
+                |memory| Place { start: 2 * memory as usize + half as usize, offset: 0, stride: bytes };
+            let work = Work::Copy { count: tokens, bytes };
+            Call { from: place(Memory::Source), to: place(Memory::Destination), work }
+        };
+        Self::of_calls(Half::BOTH.map(call).into())
+    }
+
     fn new(geometry: &Geometry) -> Arc<Self> {
         let steps = derive::steps(geometry);
         assert!(derive::is_correct(geometry, &steps), "a wrong schedule for {geometry:?}");
-        let calls = Vec::from_iter(steps.iter().map(|step| Call::new(geometry, step)));
+        Self::of_calls(steps.iter().map(|step| Call::new(geometry, step)).collect())
+    }
+
+    fn of_calls(calls: Vec<Call>) -> Arc<Self> {
         let can_stream = calls.iter().all(Call::can_stream);
         Arc::new(Self { calls, can_stream })
     }
