@@ -104,30 +104,51 @@ pub const PREFETCH_RUNS: usize = 16;
 /// and 8% faster than three. An odd count keeps the sections out of each other's cache sets.
 pub const PREFETCH_SECTIONS: usize = 5;
 
-/// What is tuned for each maker of CPUs.
-#[derive(Debug)]
-pub struct Vendor {
-    /// How often each line is asked for. AMD's CPUs seem to drop prefetches while memory is busy: three times is a tenth
-    /// faster than once on Zen 3, and a third or more on Zen 4. It gains Intel's nothing.
-    pub prefetch_tries: usize,
-    /// A longer block that is only copied is left to the hardware prefetcher, which is up to a fifth faster on Zen 5.
-    pub followed_bytes: usize,
+/// The CPUs that are tuned apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(dead_code, reason = "only x86-64 tells them apart")]
+pub enum Cpu {
+    Zen5,
+    OtherAmd,
+    Other,
 }
 
-impl Vendor {
-    pub const AMD: Self = Self { prefetch_tries: 3, followed_bytes: 64 << 10 };
-    pub const OTHER: Self = Self { prefetch_tries: 1, followed_bytes: usize::MAX };
+/// What a route does beside moving memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Load {
+    /// It copies or shuffles whole vectors.
+    Light,
+    /// It also casts or reorders.
+    Medium,
+    /// It quantises, or moves elements singly, and so waits for the core and not for memory.
+    Heavy,
 }
 
-/// Asking again stops at this many rounds a tick. A route that quantises, or moves elements singly, waits for the core
-/// and not for memory. A task that prefetches its destination has twice the lines to ask for.
-pub const fn most_prefetch_rounds(waits_for_the_core: bool, fetches_destination: bool) -> usize {
-    match (waits_for_the_core, fetches_destination) {
-        (true, _) => 1,
-        (false, true) => 2,
-        (false, false) => 3,
+/// How lines are asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Prefetching {
+    /// For each line. AMD's CPUs seem to drop prefetches while memory is busy: three are a tenth faster than one on Zen
+    /// 3, and a third or more on Zen 4. They gain Intel's nothing.
+    pub tries: usize,
+    /// Asking again stops at this many rounds a tick.
+    pub most_rounds: usize,
+    /// Whether a run is one stream, and not several sections.
+    pub is_in_order: bool,
+}
+
+impl Cpu {
+    /// A task that also `fetches_destination` has twice the lines to ask for.
+    pub fn prefetching(self, load: Load, fetches_destination: bool) -> Prefetching {
+        let most_rounds = if load == Load::Heavy { 1 } else { 3 - usize::from(fetches_destination) };
+        match (self, load) {
+            // A fifth faster in place than the row below, and a tenth out of place. A cast would be a seventh slower.
+            (Self::Zen5, Load::Light) => Prefetching { tries: 14, most_rounds: 14, is_in_order: true },
+            (Self::Zen5 | Self::OtherAmd, _) => Prefetching { tries: 3, most_rounds, is_in_order: false },
+            (Self::Other, _) => Prefetching { tries: 1, most_rounds, is_in_order: false },
+        }
     }
 }
+
 /// The bytes that are streamed out at a time: few enough to leave write-combining buffers free.
 pub const DRAIN_BYTES: usize = 256;
 /// The ticks from one round of draining to the next. More often costs instructions, and less often sends the stores

@@ -1,5 +1,7 @@
 //! Hints to the CPU and to the compiler. None changes a result, so Miri, which runs no assembly, goes without them.
 
+use crate::tuning::Cpu;
+
 /// Asks for a line to be brought into the second-level cache, which leaves the first to the current tile.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
@@ -90,22 +92,29 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
     }
 }
 
-/// Whether the CPU is AMD's, whose prefetching is tuned apart.
+/// Which of those that are tuned apart this is.
 #[inline]
-pub fn is_amd() -> bool {
+pub fn cpu() -> Cpu {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
+        use std::arch::x86_64::__cpuid;
         use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+        const ZEN_5: u32 = 26;
         // CPUID traps to the hypervisor, so its answer is kept. A forked child could inherit a held lock.
-        static VENDOR: AtomicU32 = AtomicU32::new(0);
-        if VENDOR.load(Relaxed) == 0 {
-            VENDOR.store(std::arch::x86_64::__cpuid(0).ebx, Relaxed);
+        static AMD_FAMILY: AtomicU32 = AtomicU32::new(u32::MAX);
+        if AMD_FAMILY.load(Relaxed) == u32::MAX {
+            let (is_amd, version) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
+            AMD_FAMILY.store(if is_amd { (version >> 8 & 0xf) + (version >> 20 & 0xff) } else { 0 }, Relaxed);
         }
-        VENDOR.load(Relaxed).to_le_bytes() == *b"Auth"
+        match AMD_FAMILY.load(Relaxed) {
+            0 => Cpu::Other,
+            ZEN_5 => Cpu::Zen5,
+            _ => Cpu::OtherAmd,
+        }
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
-    false
+    Cpu::Other
 }
 
 /// The same number, hidden from the optimiser. That would otherwise work out every multiple of a stride ahead of a

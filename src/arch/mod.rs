@@ -21,7 +21,7 @@ pub use generic::product::{BAND, DEPTH as MOST_CHANNELS, Row};
 pub use generic::scatter::{Places, Scatter};
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
-pub use hint::{is_far, may_read_the_clock};
+pub use hint::{cpu, is_far, may_read_the_clock};
 pub use setup::{Setup, SetupGuard};
 use traffic::Pacer;
 pub use traffic::Traffic;

@@ -9,7 +9,7 @@ use super::task::{Leg, Store, Task, Tile};
 use super::{prefetch, reference};
 use crate::arch::{Grid, Kernels, LINE, SetupGuard, Traffic};
 use crate::format::Half;
-use crate::tuning::{KEPT_SCRATCH_BYTES, PROBE_INTERVAL, SCATTERED_TOKENS, most_prefetch_rounds};
+use crate::tuning::{KEPT_SCRATCH_BYTES, PROBE_INTERVAL, SCATTERED_TOKENS};
 use crate::{Error, Result, arch};
 
 /// Runs one thread's tasks. The ways to move a tile are its methods, each in the file of its algorithm.
@@ -102,13 +102,14 @@ impl<'a> Executor<'a> {
             },
             later => later.map(|batches| batches - 1),
         };
-        let route = next.route();
-        let is_followed = || route.copies_blocks && route.block_bytes() > self.traffic.tuning.followed_bytes;
-        if route.forced_prefetching.unwrap_or_else(|| self.until_probe.is_none() && !is_followed()) {
+        if next.route().forced_prefetching.unwrap_or(self.until_probe.is_none()) {
             let traffic = &mut self.traffic;
             prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
             let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });
-            traffic.start_prefetching(most_prefetch_rounds(running.route().waits_for_the_core, is_cached));
+            let mut how = arch::cpu().prefetching(running.route().load, is_cached);
+            // Swaps work unevenly, and sections then keep memory busier.
+            how.is_in_order &= !matches!(running, Task::Regroup(_));
+            traffic.start_prefetching(how);
         }
     }
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::arch::{Arrangement, Grid, Kernels, LINE, Runs, Scatter, Shuffle};
 use crate::format::{Format, Half};
 use crate::pattern::{Axis, Direction, Pattern};
-use crate::tuning::{CHUNK_TOKENS, WHOLE_TILE_TOKENS};
+use crate::tuning::{CHUNK_TOKENS, Load, WHOLE_TILE_TOKENS};
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -33,7 +33,7 @@ pub struct Route {
     pub(super) copies_blocks: bool,
     /// Whether in place only a tail changes.
     pub(super) is_identity: bool,
-    pub(super) waits_for_the_core: bool,
+    pub(super) load: Load,
     pub(super) write_backs: [WriteBack; 2],
     pub(super) outputs: [Output; 2],
 }
@@ -109,6 +109,8 @@ impl Route {
             let geometry = Geometry::new(&from, &to, source, destination, in_place);
             geometry.filter(|_| !is_reference && transform.only_moves()).map(Schedule::of)
         };
+        let moves_singly =
+            source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none());
         Ok(Self {
             in_place: Chunking::new(in_place, [keys, values, 0, 0], schedule(true)),
             out_of_place: Chunking::new(
@@ -119,8 +121,11 @@ impl Route {
             caster: Caster::new(kernels, from.dtype(), to.dtype(), &transform)?,
             copies_blocks: keeps_its_order && is_gapless(&from) && is_gapless(&to),
             is_identity: from.shape() == to.shape() && from.same_places(&to) && transform.only_moves(),
-            waits_for_the_core: (to.dtype().size() == 1 && transform.casts())
-                || source.iter().chain(&destination).any(|side| !side.is_rows() && side.shuffle.is_none()),
+            load: match transform.only_moves() {
+                _ if moves_singly || (to.dtype().size() == 1 && transform.casts()) => Load::Heavy,
+                true => Load::Light,
+                false => Load::Medium,
+            },
             write_backs: Half::BOTH.map(|half| {
                 WriteBack::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),

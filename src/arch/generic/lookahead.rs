@@ -5,10 +5,10 @@ use std::iter::Chain;
 use super::attention::{Part, Segment};
 use super::floats::Floats;
 use super::product::{Operands, Reader};
-use crate::arch::hint::{is_amd, prefetch_near};
+use crate::arch::hint::{cpu, prefetch_near};
 use crate::arch::{Grid, LINE};
 use crate::format::Shape;
-use crate::tuning::{ATTENTION_LOOKAHEAD_BYTES, PREFETCH_AGAIN_BYTES};
+use crate::tuning::{ATTENTION_LOOKAHEAD_BYTES, Cpu, PREFETCH_AGAIN_BYTES};
 
 /// What a product prefetches, which need not be readable.
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,8 @@ impl Prefetcher {
                 // Each piece follows a section of its own, which is a sixth faster on Sapphire Rapids, and a fifth
                 // slower on Zen 5.
                 let in_sections = [columns.len() * column / pieces, bytes, strip * column / pieces];
-                let strides = if is_amd() { [bytes, pieces * bytes, strip * column] } else { in_sections };
+                let strides =
+                    if cpu() != Cpu::Other { [bytes, pieces * bytes, strip * column] } else { in_sections };
                 (start.wrapping_add(columns.start * column), strides)
             }
             Next::Matrix(start) => {
@@ -92,7 +93,7 @@ impl Prefetcher {
                 (start.wrapping_add(offset(operands.rows.start, columns.start)), strides)
             }
         };
-        Self { at, strip: at, strides, again: if is_amd() { PREFETCH_AGAIN_BYTES } else { 0 } }
+        Self { at, strip: at, strides, again: if cpu() != Cpu::Other { PREFETCH_AGAIN_BYTES } else { 0 } }
     }
 
     #[inline(always)]

@@ -23,16 +23,15 @@ mod drain;
 mod prefetcher;
 
 use super::generic::Vector;
-use super::hint::{is_amd, opaque, prefetch};
+use super::hint::{opaque, prefetch};
 use super::{LINE, Runs, Sender};
-use crate::tuning::{BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS, Vendor};
+use crate::tuning::{BATCH_BYTES, DRAIN_BYTES, DRAIN_TICKS, PREFETCH_SECTIONS, Prefetching};
 use drain::Drain;
 use prefetcher::{Prefetcher, Sections};
 
 /// One thread's background reads and writes.
 #[derive(Debug)]
 pub struct Traffic {
-    pub tuning: &'static Vendor,
     pub prefetcher: Prefetcher,
     pub drain: Drain,
     /// Whether there have been streaming stores since the last fence.
@@ -54,10 +53,8 @@ pub(super) trait Pacer {
 
 impl Traffic {
     pub fn new() -> Self {
-        let tuning = if is_amd() { &Vendor::AMD } else { &Vendor::OTHER };
         Self {
-            tuning,
-            prefetcher: Prefetcher::new(tuning.prefetch_tries),
+            prefetcher: Prefetcher::new(),
             drain: Drain::new(),
             streamed: false,
             sender: None,
@@ -67,9 +64,9 @@ impl Traffic {
         }
     }
 
-    /// Starts on what the prefetcher wants. It asks for a line again only within so many rounds a tick.
-    pub fn start_prefetching(&mut self, most_rounds: usize) {
-        self.prefetcher.start(self.ticks - std::mem::replace(&mut self.started[0], self.ticks), most_rounds);
+    /// Starts on what the prefetcher wants.
+    pub fn start_prefetching(&mut self, how: Prefetching) {
+        self.prefetcher.start(self.ticks - std::mem::replace(&mut self.started[0], self.ticks), how);
     }
 
     /// Asks at once for what has been started on, up to about a batch's source and destination.

@@ -8,23 +8,24 @@
 //! ```
 //!
 //! Each tick does the same number of rounds. The step is at most a line, and is chosen so that the last round falls on
-//! the last tick.
+//! the last tick. A CPU that prefers one stream is asked for as many places in a row, each a step after the last.
 
 use super::Runs;
 use super::cursor::Cursor;
 use crate::arch::LINE;
 use crate::arch::hint::{opaque, opaque_address};
-use crate::tuning::{PREFETCH_RUNS, PREFETCH_SECTIONS};
+use crate::tuning::{PREFETCH_RUNS, PREFETCH_SECTIONS, Prefetching};
 
 #[derive(Debug)]
 pub struct Prefetcher {
     sections: Sections,
     /// In the first section.
     cursor: Cursor,
-    /// How often each line should be asked for.
-    tries: usize,
-    /// The first `waiting` are still to be prefetched, last first, each with its spacing.
-    queue: [(Runs, usize); PREFETCH_RUNS],
+    /// That of a round through sections.
+    step: usize,
+    /// The first `waiting` are still to be prefetched, last first.
+    queue: [Runs; PREFETCH_RUNS],
+    is_in_order: bool,
     waiting: usize,
 }
 
@@ -33,7 +34,7 @@ pub struct Prefetcher {
 pub(super) struct Sections {
     at: *mut u8,
     spacing: usize,
-    /// At most a line. A shorter one asks for each line several times.
+    /// At most a line, or in order a line for each section. A shorter one asks for each line several times.
     step: usize,
     /// The rounds on each tick; 0 when idle. A constant count is a branch that the CPU predicts.
     pub pace: usize,
@@ -49,10 +50,10 @@ impl Sections {
 }
 
 impl Prefetcher {
-    pub(super) fn new(tries: usize) -> Self {
+    pub(super) fn new() -> Self {
         let (sections, cursor) =
             (Sections { at: Runs::NONE.start, spacing: 0, step: 0, pace: 0 }, Cursor::new(Runs::NONE));
-        Self { sections, cursor, tries, queue: [(Runs::NONE, 0); PREFETCH_RUNS], waiting: 0 }
+        Self { sections, cursor, step: 0, queue: [Runs::NONE; PREFETCH_RUNS], is_in_order: false, waiting: 0 }
     }
 
     /// Gives up on what has not been prefetched yet.
@@ -62,27 +63,27 @@ impl Prefetcher {
 
     /// Adds to what the next start will prefetch.
     pub fn want(&mut self, runs: Runs) {
-        let (len, count) = (runs.len.div_ceil(PREFETCH_SECTIONS), runs.count.div_ceil(PREFETCH_SECTIONS));
-        let section = match runs.count {
-            1 => (Runs { len, ..runs }, len),
-            _ => (Runs { count, ..runs }, count * runs.stride),
-        };
         if let Some(entry) = self.queue.get_mut(self.waiting) {
-            (*entry, self.waiting) = (section, self.waiting + 1);
+            (*entry, self.waiting) = (runs, self.waiting + 1);
         }
     }
 
     /// Spreads what is wanted over so many ticks or, given none, over about as many as it takes to move it.
-    pub(super) fn start(&mut self, ticks: usize, most_rounds: usize) {
+    pub(super) fn start(
+        &mut self,
+        ticks: usize,
+        Prefetching { tries, most_rounds, is_in_order }: Prefetching,
+    ) {
         let wanted @ [_, ..] = &mut self.queue[..self.waiting] else { return };
         wanted.reverse();
-        let bytes: usize = wanted.iter().map(|(runs, _)| runs.len * runs.count).sum();
+        let bytes: usize =
+            wanted.iter().map(|&runs| first_section(runs).0).map(|runs| runs.len * runs.count).sum();
         let steps = if ticks == 0 { bytes.div_ceil(LINE * 9 / 10).max(1) } else { ticks };
         // Every line is asked for, and as nearly `tries` times as whole rounds, up to `most_rounds`, allow.
-        let pace = bytes
-            .div_ceil(LINE * steps)
-            .max(((bytes * self.tries / LINE + steps / 2) / steps).min(most_rounds));
-        (self.sections.pace, self.sections.step) = (pace, bytes.div_ceil((pace * steps).max(1)));
+        let pace =
+            bytes.div_ceil(LINE * steps).max(((bytes * tries / LINE + steps / 2) / steps).min(most_rounds));
+        self.is_in_order = is_in_order;
+        (self.sections.pace, self.step) = (pace, bytes.div_ceil((pace * steps).max(1)));
         self.next_runs();
     }
 
@@ -134,9 +135,27 @@ impl Prefetcher {
     #[inline(never)]
     fn next_runs(&mut self) {
         let Some(next) = self.waiting.checked_sub(1) else { return self.stop() };
-        let (runs, spacing) = self.queue[next];
+        let (runs, spacing, step) = match self.queue[next] {
+            runs @ Runs { count: 1, .. } if self.is_in_order => {
+                (runs, self.step, PREFETCH_SECTIONS * self.step)
+            }
+            runs => {
+                let (section, spacing) = first_section(runs);
+                (section, spacing, self.step)
+            }
+        };
         (self.cursor, self.waiting) = (Cursor::new(runs), next);
-        (self.sections.at, self.sections.spacing) = (runs.start, spacing);
+        self.sections = Sections { at: runs.start, spacing, step, ..self.sections };
+    }
+}
+
+/// And the distance to the next.
+#[inline]
+fn first_section(runs: Runs) -> (Runs, usize) {
+    let (len, count) = (runs.len.div_ceil(PREFETCH_SECTIONS), runs.count.div_ceil(PREFETCH_SECTIONS));
+    match runs.count {
+        1 => (Runs { len, ..runs }, len),
+        _ => (Runs { count, ..runs }, count * runs.stride),
     }
 }
 
@@ -154,6 +173,10 @@ mod tests {
         }
     }
 
+    fn in_sections(tries: usize) -> Prefetching {
+        Prefetching { tries, most_rounds: 3, is_in_order: false }
+    }
+
     fn lines(prefetcher: &mut Prefetcher, ticks: usize) -> Vec<usize> {
         let mut lines = Vec::new();
         prefetcher.tick(ticks, |address| lines.push(address.addr() / LINE));
@@ -163,10 +186,10 @@ mod tests {
     #[test]
     fn ticks_that_are_taken_ask_for_the_same_lines_but_never_cross_to_another_run() {
         let [mut taken, mut ticked] = [(); 2].map(|()| {
-            let mut prefetcher = Prefetcher::new(1);
+            let mut prefetcher = Prefetcher::new();
             prefetcher.want(runs(0, 25, 1, 0));
             prefetcher.want(runs(100, 25, 1, 0));
-            prefetcher.start(10, 3);
+            prefetcher.start(10, in_sections(1));
             prefetcher
         });
         assert!(taken.take(6).is_none());
@@ -182,10 +205,10 @@ mod tests {
     #[test]
     fn asks_for_each_line_in_sections_as_often_as_it_tries() {
         for tries in [1, 2] {
-            let mut prefetcher = Prefetcher::new(tries);
+            let mut prefetcher = Prefetcher::new();
             prefetcher.want(runs(100, 10, 1, 0));
             prefetcher.want(runs(200, 2, 5, 10));
-            prefetcher.start(4, 3);
+            prefetcher.start(4, in_sections(tries));
             let steps = [(100, 2), (101, 2), (200, 10), (201, 10)];
             let sections = |(first, apart): (usize, usize)| {
                 [0, 1, 2, 3, 4].map(|section| first + section * apart).repeat(tries)
@@ -196,10 +219,11 @@ mod tests {
 
     #[test]
     fn misses_no_line_at_any_pace_and_ends_with_the_ticks() {
-        for (ticks, tries) in (1..200).flat_map(|ticks| [1, 2, 3].map(|tries| (ticks, tries))) {
-            let mut prefetcher = Prefetcher::new(tries);
+        let ways = [(1, false), (2, false), (3, false), (1, true), (9, true)];
+        for (ticks, (tries, is_in_order)) in (1..200).flat_map(|ticks| ways.map(|way| (ticks, way))) {
+            let mut prefetcher = Prefetcher::new();
             prefetcher.want(runs(0, 515, 1, 0));
-            prefetcher.start(ticks, 3);
+            prefetcher.start(ticks, Prefetching { is_in_order, ..in_sections(tries) });
             let mut asked = lines(&mut prefetcher, ticks * 3 / 4);
             assert!(!asked.contains(&514), "it ran ahead over {ticks} ticks");
             asked.extend(lines(&mut prefetcher, ticks - ticks * 3 / 4));
@@ -212,9 +236,9 @@ mod tests {
 
     #[test]
     fn stopping_drops_what_is_left() {
-        let mut prefetcher = Prefetcher::new(1);
+        let mut prefetcher = Prefetcher::new();
         prefetcher.want(runs(0, 25, 1, 0));
-        prefetcher.start(5, 3);
+        prefetcher.start(5, in_sections(1));
         assert_eq!(lines(&mut prefetcher, 1), [0, 5, 10, 15, 20]);
         prefetcher.stop();
         assert_eq!(lines(&mut prefetcher, 99), []);
