@@ -90,11 +90,6 @@ pub const SCATTERED_TOKENS: usize = 32;
 pub const SCATTER_AHEAD_LINES: usize = 96;
 /// The most that is prefetched of one row.
 pub const SCATTER_ROW_BYTES: usize = 1280;
-/// A load that takes this many more cycles of the time-stamp counter than a repeat of it comes from far enough to be
-/// worth prefetching. The third-level cache takes 108 on Emerald Rapids, where prefetching from it pays, and up to 78 on
-/// Zen 5, where that costs a sixth. Second-level caches take under 30, and memory over 300.
-#[cfg(all(target_arch = "x86_64", not(miri)))]
-pub const FAR_CYCLES: u64 = 88;
 /// While memory is found near, it is probed once in so many batches. An odd count does not always meet the same head.
 pub const PROBE_INTERVAL: usize = 9;
 /// A batch with more runs than this leaves the rest to the hardware prefetcher.
@@ -113,12 +108,35 @@ pub enum Cpu {
     Other,
 }
 
-/// What a route does beside moving memory.
+/// Where a batch's memory is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(dead_code, reason = "only x86-64 probes")]
+pub enum Distance {
+    Near,
+    /// Far enough to be worth prefetching.
+    Far,
+    Memory,
+}
+
+impl Distance {
+    /// For a load that takes so many more cycles of the time-stamp counter than a repeat of it. The third-level cache
+    /// takes 108 on Emerald Rapids, where prefetching from it pays, and up to 78 on Zen 5, where that costs a sixth.
+    /// Second-level caches take under 30, and memory over 300.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    pub fn of_cycles(cycles: u64) -> Self {
+        match cycles {
+            ..88 => Self::Near,
+            88..240 => Self::Far,
+            240.. => Self::Memory,
+        }
+    }
+}
+
+/// What a task does beside moving memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Load {
-    /// It copies or shuffles whole vectors.
+    /// It copies whole tiles, or shuffles 16-bit ones straight to their place.
     Light,
-    /// It also casts or reorders.
     Medium,
     /// It quantises, or moves elements singly, and so waits for the core and not for memory.
     Heavy,
@@ -138,13 +156,15 @@ pub struct Prefetching {
 
 impl Cpu {
     /// A task that also `fetches_destination` has twice the lines to ask for.
-    pub fn prefetching(self, load: Load, fetches_destination: bool) -> Prefetching {
+    pub fn prefetching(self, distance: Distance, load: Load, fetches_destination: bool) -> Prefetching {
         let most_rounds = if load == Load::Heavy { 1 } else { 3 - usize::from(fetches_destination) };
-        match (self, load) {
-            // A fifth faster in place than the row below, and a tenth out of place. A cast would be a seventh slower.
-            (Self::Zen5, Load::Light) => Prefetching { tries: 14, most_rounds: 14, is_in_order: true },
-            (Self::Zen5 | Self::OtherAmd, _) => Prefetching { tries: 3, most_rounds, is_in_order: false },
-            (Self::Other, _) => Prefetching { tries: 1, most_rounds, is_in_order: false },
+        match (self, distance, load) {
+            // This is a fifth faster than the next row in place, and a tenth out of place. Other work would be slower.
+            (Self::Zen5, Distance::Memory, Load::Light) => {
+                Prefetching { tries: 14, most_rounds: 14, is_in_order: true }
+            }
+            (Self::Zen5 | Self::OtherAmd, ..) => Prefetching { tries: 3, most_rounds, is_in_order: false },
+            (Self::Other, ..) => Prefetching { tries: 1, most_rounds, is_in_order: false },
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Hints to the CPU and to the compiler. None changes a result, so Miri, which runs no assembly, goes without them.
 
-use crate::tuning::Cpu;
+use crate::tuning::{Cpu, Distance};
 
 /// Asks for a line to be brought into the second-level cache, which leaves the first to the current tile.
 #[inline(always)]
@@ -53,18 +53,18 @@ pub fn may_read_the_clock() -> bool {
     true
 }
 
-/// Whether loading either byte is slow enough that its neighbours are worth prefetching. Without a clock, it is.
+/// How far away the further of two bytes is, going by the time that loading them takes. Without a clock, it is far.
 ///
 /// # Safety
 ///
 /// Both must be mapped for reading. Their values are never used, so they may be uninitialised or being written.
-pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
+pub unsafe fn distance(addresses: [*const u8; 2]) -> Distance {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
         use std::arch::x86_64::{_mm_lfence, _rdtsc};
 
         if !may_read_the_clock() {
-            return true;
+            return Distance::Memory;
         }
         // The first reading is dropped, since it is slowed by whatever ran before. It also fetches the loop's code:
         // unrolled, a miss on that during the reload would make cold data seem near.
@@ -83,12 +83,12 @@ pub unsafe fn is_far(addresses: [*const u8; 2]) -> bool {
             }
         }
         let [_, start, loaded, reloaded] = times;
-        loaded.wrapping_sub(start).saturating_sub(reloaded.wrapping_sub(loaded)) >= crate::tuning::FAR_CYCLES
+        Distance::of_cycles(loaded.wrapping_sub(start).saturating_sub(reloaded.wrapping_sub(loaded)))
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     {
         let _ = addresses;
-        false
+        Distance::Near
     }
 }
 

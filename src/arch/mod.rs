@@ -21,7 +21,7 @@ pub use generic::product::{BAND, DEPTH as MOST_CHANNELS, Row};
 pub use generic::scatter::{Places, Scatter};
 pub use generic::table::Table;
 pub use grid::{Area, Grid, Rows, Runs};
-pub use hint::{cpu, is_far, may_read_the_clock};
+pub use hint::{cpu, distance, may_read_the_clock};
 pub use setup::{Setup, SetupGuard};
 use traffic::Pacer;
 pub use traffic::Traffic;
@@ -42,6 +42,9 @@ pub type ShuffleKernel = unsafe fn(&Area, &mut Traffic);
 /// Swaps each pair of runs in turn, which are counted in the grid's strides and are as long as one. The caller ensures
 /// that it can run, that the stride is whole lines, and that the runs of a pair differ and can be read and written.
 pub type SwapKernel = unsafe fn(Grid, &[[u16; 2]], &mut Traffic);
+/// Stores a row of 16-bit elements into so many panels, 16 in each and 4 bytes apart, as `amx` holds a token's values.
+/// The caller ensures that the CPU has its features, and that those elements can be read and written.
+pub type PairKernel = unsafe fn(*const u8, Grid, usize);
 /// Streams out up to so many of the traffic's bursts. The caller ensures that the CPU has its features.
 pub type Sender = unsafe fn(&mut Traffic, usize);
 
@@ -52,6 +55,7 @@ pub struct Kernels {
     pub shuffles: &'static [&'static [Shuffle]],
     /// Moves any valid area, for what no patch covers.
     pub edge: unsafe fn(Arrangement, &Area, &mut Traffic),
+    pub into_pairs: Option<PairKernel>,
     pub copy: RowsKernel,
     pub swap: SwapKernel,
     /// From f16, bf16 or f32.

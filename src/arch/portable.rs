@@ -12,6 +12,7 @@ use super::{Kernels, Quantizer, Rows, Traffic};
 pub const KERNELS: Kernels = Kernels {
     shuffles: &[],
     edge: generic::edges::shuffle,
+    into_pairs: None,
     copy,
     swap: generic::rows::swap::<Bytes>,
     cast: cast_table!(cast),

@@ -9,7 +9,7 @@ use super::task::{Leg, Store, Task, Tile};
 use super::{prefetch, reference};
 use crate::arch::{Grid, Kernels, LINE, SetupGuard, Traffic};
 use crate::format::Half;
-use crate::tuning::{KEPT_SCRATCH_BYTES, PROBE_INTERVAL, SCATTERED_TOKENS};
+use crate::tuning::{Distance, KEPT_SCRATCH_BYTES, PROBE_INTERVAL, SCATTERED_TOKENS};
 use crate::{Error, Result, arch};
 
 /// Runs one thread's tasks. The ways to move a tile are its methods, each in the file of its algorithm.
@@ -18,8 +18,9 @@ use crate::{Error, Result, arch};
 pub struct Executor<'a> {
     /// Held back until the task after it is known.
     pending: Option<Task<'a>>,
-    /// The batches until memory is next probed, or `None` once it has been found far.
-    until_probe: Option<usize>,
+    /// As last probed, and the batches until the next probe.
+    distance: Distance,
+    until_probe: usize,
     /// The kernels that ran last, whose traffic may be unfinished.
     active: Option<&'static Kernels>,
     setup: Option<SetupGuard>,
@@ -31,7 +32,8 @@ impl<'a> Executor<'a> {
     pub fn new(scratch: &'a mut Scratch) -> Self {
         Self {
             pending: None,
-            until_probe: Some(0),
+            distance: Distance::Near,
+            until_probe: 0,
             active: None,
             setup: None,
             traffic: Traffic::new(),
@@ -94,19 +96,18 @@ impl<'a> Executor<'a> {
     ///
     /// Those heads' tiles must be valid.
     unsafe fn prefetch(&mut self, running: &Task, next: &Task, heads: Range<usize>) {
-        self.until_probe = match self.until_probe {
-            Some(0) => match prefetch::samples(next, heads.clone()) {
-                // SAFETY: the samples lie in those tiles.
-                Some(samples) => (!unsafe { arch::is_far(samples) }).then_some(PROBE_INTERVAL - 1),
-                None => Some(0),
-            },
-            later => later.map(|batches| batches - 1),
-        };
-        if next.route().forced_prefetching.unwrap_or(self.until_probe.is_none()) {
+        if self.until_probe > 0 {
+            self.until_probe -= 1;
+        } else if let Some(samples) = prefetch::samples(next, heads.clone()) {
+            // SAFETY: the samples lie in those tiles.
+            self.distance = unsafe { arch::distance(samples) };
+            self.until_probe = if self.distance == Distance::Near { PROBE_INTERVAL - 1 } else { usize::MAX };
+        }
+        if next.route().forced_prefetching.unwrap_or(self.distance != Distance::Near) {
             let traffic = &mut self.traffic;
             prefetch::wanted(next, heads, |runs| traffic.prefetcher.want(runs));
             let is_cached = matches!(next, Task::OutOfPlace { store: Store::Cached, .. });
-            let mut how = arch::cpu().prefetching(running.route().load, is_cached);
+            let mut how = arch::cpu().prefetching(self.distance, running.load(), is_cached);
             // Swaps work unevenly, and sections then keep memory busier.
             how.is_in_order &= !matches!(running, Task::Regroup(_));
             traffic.start_prefetching(how);

@@ -44,6 +44,10 @@ impl Regrouping {
         Self { spans, swaps: Swaps::new(route).map(Arc::new) }
     }
 
+    pub fn is_by_swaps(&self) -> bool {
+        self.swaps.is_some()
+    }
+
     pub fn scratch_bytes(&self, route: &Route) -> usize {
         self.swaps.as_ref().map_or(route.block_bytes(), |swaps| swaps.route.in_place.scratch_bytes())
     }

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::arch::{Arrangement, Grid, Kernels, LINE, Runs, Scatter, Shuffle};
 use crate::format::{Format, Half};
 use crate::pattern::{Axis, Direction, Pattern};
-use crate::tuning::{CHUNK_TOKENS, Load, WHOLE_TILE_TOKENS};
+use crate::tuning::{CHUNK_TOKENS, WHOLE_TILE_TOKENS};
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -33,7 +33,7 @@ pub struct Route {
     pub(super) copies_blocks: bool,
     /// Whether in place only a tail changes.
     pub(super) is_identity: bool,
-    pub(super) load: Load,
+    pub(super) waits_for_the_core: bool,
     pub(super) write_backs: [WriteBack; 2],
     pub(super) outputs: [Output; 2],
 }
@@ -121,11 +121,7 @@ impl Route {
             caster: Caster::new(kernels, from.dtype(), to.dtype(), &transform)?,
             copies_blocks: keeps_its_order && is_gapless(&from) && is_gapless(&to),
             is_identity: from.shape() == to.shape() && from.same_places(&to) && transform.only_moves(),
-            load: match transform.only_moves() {
-                _ if moves_singly || (to.dtype().size() == 1 && transform.casts()) => Load::Heavy,
-                true => Load::Light,
-                false => Load::Medium,
-            },
+            waits_for_the_core: moves_singly || (to.dtype().size() == 1 && transform.casts()),
             write_backs: Half::BOTH.map(|half| {
                 WriteBack::choose(&from, &to, half, source[half].is_rows() && destination[half].is_rows())
             }),

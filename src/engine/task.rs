@@ -8,7 +8,7 @@ use super::scatter::Slots;
 use crate::arch::Grid;
 use crate::format::{Format, Half};
 use crate::request::Tokens;
-use crate::tuning::{BATCH_BYTES, BATCH_HEADS};
+use crate::tuning::{BATCH_BYTES, BATCH_HEADS, Load};
 
 /// The keys' buffer and the values' buffer, which may be the same.
 pub type Buffers = [*mut [u8]; 2];
@@ -130,6 +130,24 @@ impl<'a> Task<'a> {
         };
         let after = move |start: usize| (start < heads).then(|| start..heads.min(start + size));
         std::iter::successors(after(0), move |batch| after(batch.end))
+    }
+
+    pub(super) fn load(&self) -> Load {
+        let route = self.route();
+        let is_scheduled = match self {
+            Self::InPlace { first, .. } => first.chunking.schedule.is_some(),
+            Self::OutOfPlace { first, store, .. } => {
+                first.chunking.schedule.as_ref().is_some_and(|it| *store == Store::Cached || it.can_stream)
+            }
+            Self::Regroup(block) => block.regrouping.is_by_swaps(),
+            _ => false,
+        };
+        let is_copy = route.copies_blocks && matches!(self, Self::OutOfPlace { .. });
+        match is_copy || (is_scheduled && route.to.dtype().size() == 2) {
+            _ if route.waits_for_the_core => Load::Heavy,
+            true => Load::Light,
+            false => Load::Medium,
+        }
     }
 
     pub(super) fn route(&self) -> &'a Route {

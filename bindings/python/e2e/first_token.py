@@ -20,7 +20,7 @@ from client import answer_of, decode, post, prefill
 from fleet import GPU_PYTHON, Fleet, Spec, on_a_gpu
 from models import random_prompt
 
-MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 7
+MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
 OPTIONS = {"model": MODEL, "max_tokens": 9216, "is_timed": True}
 CORES = tuple(sorted(os.sched_getaffinity(0))[:8])
 # All decode with vLLM's attention, so that only the hand-off differs, and the answers are equal.
@@ -59,6 +59,7 @@ def stream(server, tokens, count, ticket=None):
     with post(server, tokens, stream=True, **fields) as reply:
         assert reply.ok, reply.text
         for line in reply.iter_lines(chunk_size=None):
+            assert not line.startswith(b'data: {"error"'), f"{line}\n{server.log[-4000:]}"
             if line.startswith(b"data: {"):
                 yield time.perf_counter(), json.loads(line[6:])["choices"][0]["logprobs"]["token_logprobs"]
 
@@ -157,10 +158,10 @@ def main(fleet):
     preload_tcmalloc()
     specs = (
         (
-            on_a_gpu("bf16", cache_mib=8192, **mode, **OPTIONS),
+            on_a_gpu("bf16", cache_mib=8192 if "one host" in name else 3072, **mode, **OPTIONS),
             Spec("decode", "bf16", **DECODER, **mode, **OPTIONS),
         )
-        for mode in MODES.values()
+        for name, mode in MODES.items()
     )
     servers = iter(fleet(*itertools.chain(*specs)))
     pairs, firsts = {name: (next(servers), next(servers)) for name in MODES}, []

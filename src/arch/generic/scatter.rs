@@ -7,12 +7,12 @@
 use std::ptr::null_mut;
 
 use crate::arch::hint::prefetch_near;
-use crate::arch::{Grid, LINE};
+use crate::arch::{Grid, Kernels, LINE, PairKernel};
 use crate::pattern::{Axis, Pattern};
 use crate::tuning::{SCATTER_AHEAD_LINES, SCATTER_ROW_BYTES};
 
 /// How a token's elements lie on two sides: in `stretches`, each of `units` that are evenly spaced.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Scatter {
     /// The bytes that stay together.
     unit: usize,
@@ -20,6 +20,7 @@ pub struct Scatter {
     stretches: usize,
     from: Spread,
     to: Spread,
+    kernel: Option<PairKernel>,
 }
 
 /// In bytes, from one unit to the next and from one stretch to the next.
@@ -61,7 +62,17 @@ impl Scatter {
             stretches: if stretch == channels { 1 } else { channels >> stretch.trailing_zeros() },
             from: spread(sides[0]),
             to: spread(sides[1]),
+            kernel: None,
         })
+    }
+
+    /// The same with a backend's own kernel, if it has one for these sides.
+    #[inline]
+    pub fn with(self, kernels: &Kernels) -> Self {
+        let is_into_pairs = (self.unit, self.units, self.to.spacing) == (2, 16, 4)
+            && self.from.spacing == 2
+            && (self.stretches == 1 || self.from.step == 32);
+        Self { kernel: kernels.into_pairs.filter(|_| is_into_pairs), ..self }
     }
 
     /// Copies each token of so many `heads`, and prefetches on into as many as are `left`.
@@ -75,6 +86,10 @@ impl Scatter {
         let order = Order::new(self, from, to, heads, left);
         // SAFETY: the caller vouches for the tokens, and each arm moves units of their size.
         unsafe {
+            if let Some(kernel) = self.kernel {
+                let panels = |start| Grid { start, stride: self.to.step };
+                return self.each(&order, |token, _, _| kernel(token.from, panels(token.to), self.stretches));
+            }
             match self.unit {
                 // The rows of neighbouring heads are one row.
                 _ if is_rows && heads > 1 && from.heads.stride == bytes && to.heads.stride == bytes => {
@@ -98,24 +113,26 @@ impl Scatter {
     fn each(&self, order: &Order, copy: impl Fn(Token, Option<*mut u8>, Option<*mut u8>)) {
         let lines = (self.units * self.from.spacing.max(self.to.spacing).min(LINE)).div_ceil(LINE);
         // Where each unit has a line of its own, a prefetch beside each is a tenth faster than all of them first.
-        let leaves = |spread: Spread, this: *mut u8, next: *mut u8| {
-            let is_new = !are_neighbours(this.addr(), next.addr());
+        let leaves = |spread: Spread, last: *mut u8, next: *mut u8| {
+            let is_new = !are_neighbours(last.addr(), next.addr());
             if is_new && spread.spacing < LINE {
                 self.prefetch(spread, next);
             }
             (is_new && spread.spacing >= LINE).then_some(next)
         };
-        let mut later = (0, 0);
-        for _ in 0..(SCATTER_AHEAD_LINES / (self.stretches * lines)).max(1) {
-            let Some(token) = order.advance(&mut later) else { break };
-            leaves(self.from, null_mut(), token.from);
-            leaves(self.to, null_mut(), token.to);
+        let (mut later, mut last) = ((0, 0), Token { from: null_mut(), to: null_mut() });
+        let mut look_ahead = || {
+            let Some(next) = order.advance(&mut later) else { return (None, None) };
+            let last = std::mem::replace(&mut last, next);
+            (leaves(self.from, last.from, next.from), leaves(self.to, last.to, next.to))
+        };
+        for _ in 0..(SCATTER_AHEAD_LINES / (self.stretches * lines)).max(order.neighbours) {
+            look_ahead();
         }
         for outer in 0..order.outer {
             for inner in 0..order.inner {
-                let token = order.at(outer, inner);
-                let next = order.advance(&mut later).unwrap_or(token);
-                copy(token, leaves(self.from, token.from, next.from), leaves(self.to, token.to, next.to));
+                let (from, to) = look_ahead();
+                copy(order.at(outer, inner), from, to);
             }
         }
     }
@@ -176,6 +193,8 @@ struct Token {
 struct Order<'a> {
     from: Places<'a>,
     to: Places<'a>,
+    /// How many of the first tokens share their lines. They take the time of one.
+    neighbours: usize,
     tokens_are_outer: bool,
     outer: usize,
     inner: usize,
@@ -185,16 +204,17 @@ struct Order<'a> {
 
 impl<'a> Order<'a> {
     fn new(scatter: &Scatter, from: Places<'a>, to: Places<'a>, heads: usize, left: usize) -> Self {
+        let sparse = [(scatter.from, from), (scatter.to, to)].into_iter().find(|side| side.0.spacing >= LINE);
+        let neighbours = sparse.map_or(1, |(_, places)| {
+            1 + places.offsets.windows(2).take_while(|pair| are_neighbours(pair[0], pair[1])).count()
+        });
         // A token with lines of its own all over a tile is a tenth faster if it goes through all its heads at once.
-        let is_sparse = |spread: Spread, places: Places| {
-            spread.spacing > LINE
-                && matches!(*places.offsets, [first, second, ..] if !are_neighbours(first, second))
-        };
-        let tokens = from.offsets.len();
-        let tokens_are_outer = heads == left && (is_sparse(scatter.from, from) || is_sparse(scatter.to, to));
+        let is_spread_out = scatter.from.spacing.max(scatter.to.spacing) > LINE;
+        let (tokens, tokens_are_outer) =
+            (from.offsets.len(), is_spread_out && neighbours == 1 && heads == left);
         let (outer, inner, left) =
             if tokens_are_outer { (tokens, heads, tokens) } else { (heads, tokens, left) };
-        Self { from, to, tokens_are_outer, outer, inner, left }
+        Self { from, to, neighbours, tokens_are_outer, outer, inner, left }
     }
 
     #[inline(always)]

@@ -14,6 +14,7 @@ use crate::pattern::{Axis, Direction, Pattern};
 pub const KERNELS: Kernels = Kernels {
     shuffles: &[SHUFFLES, avx2::SHUFFLES, avx2::sse::SHUFFLES],
     attention: super::bf16::ATTENTION,
+    into_pairs: Some(into_pairs),
     ..BASE
 };
 
@@ -29,6 +30,24 @@ pub fn kernels() -> Result<&'static Kernels, &'static str> {
 
 super::compile_kernels!(__m512i, __m512, "avx512f,avx512bw,avx512dq,avx512vl", then avx2::attention::product_for);
 include!(concat!(env!("OUT_DIR"), "/avx512.rs"));
+
+/// # Safety
+///
+/// The CPU must have these features, and the arguments must suit a [`PairKernel`](crate::arch::PairKernel).
+#[target_feature(enable = "avx512f,avx512bw")]
+unsafe fn into_pairs(row: *const u8, panels: Grid, count: usize) {
+    // The second token of a pair steps back, so that its store stays within one line.
+    let before = panels.start.addr() & 2;
+    let own = if before == 0 { 0x5555_5555 } else { 0xaaaa_aaaa };
+    for panel in 0..count {
+        // SAFETY: these 16 elements are in the row, and the mask leaves just their places in the panel.
+        unsafe {
+            let elements = _mm512_cvtepu16_epi32(_mm256_loadu_si256(row.add(32 * panel).cast()));
+            let twice = _mm512_or_si512(elements, _mm512_slli_epi32::<16>(elements));
+            _mm512_mask_storeu_epi16(panels.at(panel, 0).wrapping_sub(before).cast(), own, twice);
+        }
+    }
+}
 
 impl Vector for __m512i {
     const BYTES: usize = 64;

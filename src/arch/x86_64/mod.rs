@@ -16,6 +16,7 @@ macro_rules! compile_kernels {
         const BASE: Kernels = Kernels {
             shuffles: &[],
             edge: generic::edges::shuffle,
+            into_pairs: None,
             copy: copy::<false>,
             swap,
             cast: generic::cast::cast_table!(cast),

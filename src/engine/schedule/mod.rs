@@ -25,7 +25,7 @@ pub(super) use geometry::Geometry;
 pub(super) struct Schedule {
     calls: Vec<Call>,
     /// Whether every call has a kernel that streams, given a destination that starts on a cache line.
-    can_stream: bool,
+    pub can_stream: bool,
 }
 
 #[derive(Debug)]
@@ -174,8 +174,9 @@ impl Executor<'_> {
                 start: starts.as_flattened()[place.start].wrapping_add(place.offset),
                 stride: place.stride,
             });
-            // SAFETY: the check showed that each call stays within the tiles and the scratch, and writes neither what
-            // it reads nor anything unread. Cells are whole patches, and what streams is aligned.
+            // SAFETY: a copy of a whole half stays within it. The check showed that any other call stays within the
+            // tiles and the scratch, and writes neither what it reads nor anything unread. Cells are whole patches, and
+            // what streams is aligned.
             unsafe {
                 match *work {
                     Work::Copy { count, bytes } => copy(&Rows { from, to, count, bytes }, &mut self.traffic),
