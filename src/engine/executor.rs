@@ -148,7 +148,8 @@ impl<'a> Executor<'a> {
                             slots.heads * saved.rows * first.route.token_bytes()
                         }
                     };
-                    let scratch = self.prepare(first.route, SCATTERED_TOKENS, bytes);
+                    let scratch =
+                        self.prepare(first.route, slots.positions.len().min(SCATTERED_TOKENS), bytes);
                     self.scatter(slots, scratch);
                 }
                 Task::Copy { first, block, heads } => {

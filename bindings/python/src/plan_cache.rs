@@ -51,18 +51,18 @@ impl PlanCache {
         if weight > BUDGET {
             return;
         }
-        // Each length of a chunk has a plan. A heavy one replaces its like, whose tables it shares.
-        let is_like = |(known, ..): &(PlanKey, _, _)| weight > LEAST_WEIGHT && known == key;
-        if let Some(at) = self.entries.iter().position(is_like) {
-            (self.last_used, self.entries[at]) =
-                (at, (key.clone(), formats.map(|&format| format), plan.clone()));
-            return;
-        }
+        let entry = (key.clone(), formats.map(|&format| format), plan.clone());
         if self.weight + weight > BUDGET {
+            // Each length of a chunk has a plan. A heavy one replaces its like, whose tables it shares.
+            let is_like = |(known, ..): &(PlanKey, _, _)| weight > LEAST_WEIGHT && known == key;
+            if let Some(at) = self.entries.iter().position(is_like) {
+                (self.last_used, self.entries[at]) = (at, entry);
+                return;
+            }
             *self = Self::EMPTY;
         }
         (self.last_used, self.weight) = (self.entries.len(), self.weight + weight);
-        self.entries.push((key.clone(), formats.map(|&format| format), plan.clone()));
+        self.entries.push(entry);
     }
 }
 

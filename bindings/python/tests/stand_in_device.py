@@ -95,7 +95,9 @@ def is_idle():
 
 @contextlib.contextmanager
 def installed():
-    module = SimpleNamespace(Event=_Event, Stream=_stream, current_stream=_stream)
+    module = SimpleNamespace(
+        Event=_Event, Stream=_stream, current_stream=_stream, set_device=lambda device: None
+    )
     module.device = module.stream = contextlib.nullcontext
     empty, module_of = torch.empty, torch.get_device_module
 

@@ -139,6 +139,23 @@ def test_the_plans_of_scales_by_layer_are_kept(layers):
     assert built[0] + layers == built[1] <= built[2] == kvpack._native._plans_built()
 
 
+def test_chunks_of_many_lengths_keep_their_scales_and_other_plans():
+    layers, heads = 40, 40
+    scales = np.arange(1.0, layers * heads + 1).reshape(layers, heads)
+
+    def convert(tokens):
+        source = np.ones((layers, 1, heads, tokens, 2), FP8[0])
+        result = np.zeros(source.shape, np.float32)
+        before = kvpack._native._plans_built()
+        kvpack.convert(fused(list(source)), fused(list(result)), [0], cast=Dequantize(scales))
+        assert (result == scales[:, None, :, None, None]).all()
+        return kvpack._native._plans_built() - before
+
+    # Twice as many as the cache holds, so that it is full of these.
+    assert [convert(tokens) for tokens in range(1, 21)] == [layers] * 20
+    assert sum(convert(tokens) == 0 for tokens in range(20, 0, -1)) > 1
+
+
 def test_a_plan_that_was_built_while_denormals_were_flushed_keeps_them():
     torch = pytest.importorskip("torch")
     source = CODES.view(FP8[1])

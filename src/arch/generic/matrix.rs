@@ -56,8 +56,8 @@ impl Matrix {
 
     /// # Safety
     ///
-    /// Its kernels must be able to run, and the operands must be valid or have no rows. Staging fills its last strip with zeros, so
-    /// the rows of `sums` must go on to a multiple of 16 columns.
+    /// Its kernels must be able to run, and the operands must be valid or have no rows. Staging fills its last strip
+    /// with zeros, so the rows of `sums` must go on to a multiple of 16 columns.
     #[inline]
     pub unsafe fn multiply(&self, operands: &Operands) {
         if !operands.rows.is_empty() {

@@ -239,6 +239,7 @@ class Node:
             kv_connector_worker_meta=worker.build_connector_worker_meta(),
             invalid_block_ids=worker.get_block_ids_with_load_errors(),
         )
+        worker.clear_connector_metadata()
         indices = {request: index for index, request in enumerate(running)}
         return ModelRunnerOutput(
             req_ids=running,

@@ -141,6 +141,13 @@ def test_a_ticket_waits_for_its_last_byte(node, monkeypatch, has_a_draft_model, 
     assert landed
 
 
+@pytest.mark.skipif(RELEASE < (0, 35), reason="vLLM polls from 0.35")
+def test_a_server_that_saves_is_not_polled(node):
+    """Its news would come between steps, or go out with another step's output."""
+    assert not node(**BUFFERED).worker.supports_transfer_polling
+    assert node(**GPU).worker.supports_transfer_polling
+
+
 def test_no_ticket_follows_a_failed_copy(node, monkeypatch):
     source = node(**BUFFERED)
     monkeypatch.setattr(saver.Saver, "copy", lambda *_: 1 / 0)

@@ -25,8 +25,10 @@ class Saver:
     def __init__(self, nixl: Any, own: LocalCache) -> None:
         self._nixl, self._own, self._caches = nixl, own, nixl.device_kv_caches
         self._device = next(iter(self._caches.values())).device
-        self._stream = torch.get_device_module(self._device).Stream(self._device, priority=-1)
-        self._thread = ThreadPoolExecutor(1, "kvpack-saver")
+        self._module = torch.get_device_module(self._device)
+        self._stream = self._module.Stream(self._device, priority=-1)
+        # A new thread would otherwise make a context on the first GPU.
+        self._thread = ThreadPoolExecutor(1, "kvpack-saver", self._module.set_device, (self._device,))
         self._page_bytes = {name: cache[0].nbytes for name, cache in self._caches.items()}
         self._step: Any = None
         self._blocks: dict[str, tuple[int, ...]] = {}  # the step's, by layer
@@ -78,7 +80,7 @@ class Saver:
         self._unsaved, self._written = self._unsaved - names, set()
 
     def _copy_after(self, event: Any, blocks: dict[str, tuple[int, ...]]) -> None:
-        with torch.inference_mode(), torch.get_device_module(self._device).stream(self._stream):
+        with torch.inference_mode(), self._module.stream(self._stream):
             self._stream.wait_event(event)
             self.copy(blocks)
 

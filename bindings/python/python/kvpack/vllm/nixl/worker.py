@@ -49,6 +49,11 @@ class NixlWorker(Metrics):
         self._transport = (transports.Push if own.pushes else transports.Pull)(nixl, self._receiver)
         compat.replace_method(nixl, "_get_new_notifs", self._end_leases)
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """From 0.35, a runner that polls may put a step's news in an earlier output, and so its `Save`."""
+        return not self.connector_worker.use_host_buffer and super().supports_transfer_polling
+
     def get_handshake_metadata(self) -> Any:
         """vLLM asks at startup, and again after a sleep or a weight update, when it has encoded it afresh."""
         if payload := super().get_handshake_metadata():
