@@ -90,7 +90,7 @@ pub const SCATTERED_TOKENS: usize = 32;
 pub const SCATTER_AHEAD_LINES: usize = 96;
 /// The most that is prefetched of one row.
 pub const SCATTER_ROW_BYTES: usize = 1280;
-/// While memory is found near, it is probed once in so many batches. An odd count does not always meet the same head.
+/// Until a batch is found in memory, the next is probed once in so many batches. An odd count does not always meet the same head.
 pub const PROBE_INTERVAL: usize = 9;
 /// A batch with more runs than this leaves the rest to the hardware prefetcher.
 pub const PREFETCH_RUNS: usize = 16;
@@ -109,7 +109,7 @@ pub enum Cpu {
 }
 
 /// Where a batch's memory is.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(dead_code, reason = "only x86-64 probes")]
 pub enum Distance {
     Near,
@@ -121,13 +121,13 @@ pub enum Distance {
 impl Distance {
     /// For a load that takes so many more cycles of the time-stamp counter than a repeat of it. The third-level cache
     /// takes 108 on Emerald Rapids, where prefetching from it pays, and up to 78 on Zen 5, where that costs a sixth.
-    /// Second-level caches take under 30, and memory over 300.
+    /// Second-level caches take under 30, and memory 240 or more.
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     pub fn of_cycles(cycles: u64) -> Self {
         match cycles {
             ..88 => Self::Near,
-            88..240 => Self::Far,
-            240.. => Self::Memory,
+            88..160 => Self::Far,
+            160.. => Self::Memory,
         }
     }
 }

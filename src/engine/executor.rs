@@ -18,7 +18,7 @@ use crate::{Error, Result, arch};
 pub struct Executor<'a> {
     /// Held back until the task after it is known.
     pending: Option<Task<'a>>,
-    /// As last probed, and the batches until the next probe.
+    /// The furthest that a probe has found, and the batches until the next probe.
     distance: Distance,
     until_probe: usize,
     /// The kernels that ran last, whose traffic may be unfinished.
@@ -100,8 +100,9 @@ impl<'a> Executor<'a> {
             self.until_probe -= 1;
         } else if let Some(samples) = prefetch::samples(next, heads.clone()) {
             // SAFETY: the samples lie in those tiles.
-            self.distance = unsafe { arch::distance(samples) };
-            self.until_probe = if self.distance == Distance::Near { PROBE_INTERVAL - 1 } else { usize::MAX };
+            self.distance = self.distance.max(unsafe { arch::distance(samples) });
+            self.until_probe =
+                if self.distance == Distance::Memory { usize::MAX } else { PROBE_INTERVAL - 1 };
         }
         if next.route().forced_prefetching.unwrap_or(self.distance != Distance::Near) {
             let traffic = &mut self.traffic;
