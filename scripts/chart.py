@@ -16,7 +16,7 @@ Row = dict[str, Any]
 INK, ACCENT = "#747f8b", "#3183e0"
 PEER, OURS, FLOOR = f'fill="{INK}"', f'fill="{ACCENT}"', f'fill="none" stroke="{INK}"'
 # In pixels: the whole, the column of names, the room after the longest bar, the first bar's top, and a row.
-WIDTH, NAMES, LABEL, TOP, ROW = 800, 160, 60, 80, 26
+WIDTH, NAMES, LABEL, TOP, ROW = 840, 200, 60, 80, 26
 
 
 @dataclass

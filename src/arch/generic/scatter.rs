@@ -1,5 +1,5 @@
-//! Moving single tokens into tiles, out of them, or between them. Nearly every access goes to a line of its own, so the time
-//! is that of cache misses.
+//! Moving single tokens into tiles, out of them, or between them. Nearly every access goes to a line of its own, so the
+//! time is that of cache misses.
 //!
 //! The prefetches are for reading: `prefetchw` is a third slower on Emerald Rapids, and a line that no other core has
 //! arrives ready to be written either way.
@@ -79,7 +79,8 @@ impl Scatter {
     ///
     /// # Safety
     ///
-    /// The source's tokens must be readable, and apart from them the destination's, which are as many, writable.
+    /// Any kernel must be able to run. The source's tokens must be readable, and apart from them the destination's, which
+    /// are as many, writable.
     pub unsafe fn copy_all(&self, from: Places, to: Places, heads: usize, left: usize) {
         let bytes = self.units * self.unit;
         let is_rows = self.stretches == 1 && self.from.spacing == self.unit && self.to.spacing == self.unit;
@@ -113,7 +114,7 @@ impl Scatter {
     fn each(&self, order: &Order, copy: impl Fn(Token, Option<*mut u8>, Option<*mut u8>)) {
         let lines = (self.units * self.from.spacing.max(self.to.spacing).min(LINE)).div_ceil(LINE);
         // Where each unit has a line of its own, a prefetch beside each is a tenth faster than all of them first.
-        let leaves = |spread: Spread, last: *mut u8, next: *mut u8| {
+        let prefetch_or_leave = |spread: Spread, last: *mut u8, next: *mut u8| {
             let is_new = !are_neighbours(last.addr(), next.addr());
             if is_new && spread.spacing < LINE {
                 self.prefetch(spread, next);
@@ -124,7 +125,7 @@ impl Scatter {
         let mut look_ahead = || {
             let Some(next) = order.advance(&mut later) else { return (None, None) };
             let last = std::mem::replace(&mut last, next);
-            (leaves(self.from, last.from, next.from), leaves(self.to, last.to, next.to))
+            (prefetch_or_leave(self.from, last.from, next.from), prefetch_or_leave(self.to, last.to, next.to))
         };
         for _ in 0..(SCATTER_AHEAD_LINES / (self.stretches * lines)).max(order.neighbours) {
             look_ahead();
