@@ -39,7 +39,7 @@ def _device():
 def test_each_fix_names_a_test_that_exists():
     tests = "".join(each.read_text() for each in Path(__file__).parent.glob("test_*.py"))
     named = re.findall(r"`(test_\w+)`", inspect.getsource(fixes))
-    assert [f"def {name}(" in tests for name in named] == [True] * 4
+    assert [f"def {name}(" in tests for name in named] == [True] * 5
 
 
 STOCK_BUFFERED = BUFFERED | STOCK_GPU

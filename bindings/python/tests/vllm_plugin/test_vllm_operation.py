@@ -249,7 +249,8 @@ def test_a_load_that_kvpack_did_not_see_is_logged_and_counted(node, log):
 def test_the_parts_of_the_connector_override_only_vllms_own_methods_and_each_its_own():
     methods = [name for part in (NixlScheduler, NixlWorker) for name in vars(part) if name[0] != "_"]
     assert len(methods) == len(set(methods))
-    assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == []
+    later = ["supports_transfer_polling"] if RELEASE < (0, 35) else []
+    assert [name for name in methods if name not in dir(KVConnectorBase_V1) + dir(SupportsHMA)] == later
 
 
 def test_vllm_has_every_name_that_kvpack_needs():
