@@ -193,9 +193,10 @@ class Node:
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(payloads)
         reservation.close()
 
-    def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, name=None, **options):
+    def submit(self, num_tokens, transfer, first_token=0, max_tokens=1, name=None, sampling=(), **options):
         """By default prompts differ only in length, so that a longer one hits a shorter one's blocks."""
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
+        extra = {"kv_transfer_params": transfer}
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, **dict(sampling))
         hasher = kv_cache_utils.get_request_block_hasher(self.block_size, sha256)
         tokens = list(range(first_token, first_token + num_tokens))
         request = Request(

@@ -172,14 +172,15 @@ def test_a_cpu_build_of_the_same_release_is_taken_and_another_release_is_not(nod
     assert "it runs vLLM '0.33', not '0.32'" in log.text
 
 
-@pytest.mark.parametrize(("peer", "own"), [(STOCK_GPU, GPU), (GPU, GPU), (GPU, GPU | {"kvpack": "off"})])
-def test_gpus_that_pass_vllms_own_check_are_left_to_it(node, log, peer, own):
+@pytest.mark.parametrize(("peer", "own"), [(STOCK_GPU, GPU), (GPU, GPU | {"kvpack": "off"})])
+def test_a_gpu_without_kvpack_is_left_to_vllm(node, log, peer, own):
     assert is_plain(hand_off(node(**peer), node(**own), "plain"), tail=torch.nan)
     assert "kvpack takes" not in log.text
 
 
-def test_gpus_with_unlike_backends_that_write_alike_need_no_setting(node, log):
-    assert is_plain(hand_off(node(**TRITON), node(**GPU), "plain"), tail=torch.nan)
+@pytest.mark.parametrize("peer", [GPU, TRITON], ids=["one-backend", "two"])
+def test_gpus_that_write_alike_need_no_setting(node, log, peer):
+    assert is_plain(hand_off(node(**peer), node(**GPU), "plain"), tail=torch.nan)
     assert ": as they are" in log.text
 
 

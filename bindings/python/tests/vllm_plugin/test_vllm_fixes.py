@@ -116,6 +116,12 @@ def test_the_last_tokens_window_may_start_at_a_blocks_end(node, group, block_siz
     assert is_right([full], num_tokens - 1)
 
 
+def test_a_prompt_whose_logprobs_are_wanted_keeps_its_last_token(node):
+    source = node(**GPU, groups=[Window(), Full()], dims=(64,))
+    request = source.submit(213, {"do_remote_decode": True}, sampling={"prompt_logprobs": 1})
+    assert request.num_prompt_tokens == 213
+
+
 @pytest.fixture
 def monitored(monkeypatch):
     """vLLM's own monitor. Without a GPU nothing is compiled, so each copy tells Triton's hook that it was."""

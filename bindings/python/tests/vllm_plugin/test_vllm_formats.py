@@ -142,7 +142,7 @@ def test_a_cpus_scales_are_converted_on_the_way_to_a_gpu(node):
 
 
 def test_gpus_with_unlike_scales_are_refused(node, log):
-    source = node(backend="TRITON_ATTN", kv_cache_dtype="fp8", scales=(0.25,))
+    source = node(**FP8_GPU, scales=(0.25,))
     assert node(**FP8_GPU).decode(97, source.prefill(97, lambda *_: None), source) is None
     assert "between GPUs nothing is converted" in log.text
 

@@ -52,6 +52,10 @@ def test_another_checkpoint_is_refused(server, log, weights):
     assert metrics(decoder)["kvpack_refused_requests_total model"] == 1
 
 
+def test_two_gpus_are_compared_too(server):
+    assert outcome(server(**GPU, weights=with_one_number_changed()), server(**GPU)) == "refused"
+
+
 def test_unknown_weights_equal_no_others(server):
     assert outcome(server(**GPU, weights={}), server(weights={})) == "refused"
 
@@ -125,6 +129,17 @@ def test_what_old_weights_left_in_the_prefix_cache_is_not_handed_off(server):
     assert again.loaded == 0
 
 
+def test_nor_is_what_a_running_prefill_builds_on_them(server):
+    source = server(**GPU, chunk=64)
+    running = send(source, PENGUIN, 400)
+    source.step()
+    source.model.load_weights(with_one_number_changed().items())
+    answers([source], running)
+    answers([source], send(source, PENGUIN, 129))  # which computes the prompt's start again
+    answers([source], again := send(source, PENGUIN, 400))
+    assert again.loaded == 128
+
+
 def test_a_sparse_update_does_not_hide_the_one_before(server):
     source, decoder = server(**GPU), server()
     first, second = (torch.full((300, 64), torch.nan).index_fill(0, torch.tensor(row), 1) for row in (1, 2))
@@ -151,7 +166,45 @@ def test_an_update_that_passes_load_weights_by_leaves_the_weights_unknown(
     assert outcome(source, decoder) == expected
 
 
-def test_so_does_a_reload_in_a_kernels_own_format(server, monkeypatch):
+@pytest.mark.parametrize(("loads", "expected"), [(1, "loaded"), (0, "refused")], ids=["seen", "unseen"])
+def test_an_update_without_names_is_of_the_last_ones(server, monkeypatch, loads, expected):
+    def update(_, info):
+        decoder.model.load_weights([("norm", checkpoint()["norm"])] * (len(info["names"]) or loads))
+
+    monkeypatch.setattr(Worker, "update_weights", update)
+    source, decoder = server(**GPU), server()
+    for names in (["norm"], []):
+        Worker.update_weights(SimpleNamespace(vllm_config=decoder.scheduler.vllm_config), {"names": names})
+    assert outcome(source, decoder) == expected
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "expected"),
+    [
+        ("sleep", {}, "loaded"),
+        ("sleep", {"level": 2}, "refused"),
+        ("reset_weights", {}, "refused"),
+        ("finish_weight_update", {}, "loaded"),
+    ],
+)
+def test_discarded_weights_are_unknown_until_a_reload(server, monkeypatch, method, options, expected):
+    monkeypatch.setattr(Worker, method, lambda *_: None, raising=False)
+    source, decoder = server(**GPU), server()
+    getattr(Worker, method)(SimpleNamespace(vllm_config=decoder.scheduler.vllm_config), **options)
+    assert outcome(source, decoder) == expected
+    decoder.model.load_weights(checkpoint().items())
+    assert outcome(source, decoder) == "loaded"
+
+
+def test_so_are_those_of_an_update_that_fails_at_its_end(server, monkeypatch):
+    monkeypatch.setattr(Worker, "finish_weight_update", lambda _: 1 / 0)
+    source, decoder = server(**GPU), server()
+    with pytest.raises(ZeroDivisionError):
+        Worker.finish_weight_update(SimpleNamespace(vllm_config=decoder.scheduler.vllm_config))
+    assert outcome(source, decoder) == "refused"
+
+
+def test_and_those_of_a_reload_in_a_kernels_own_format(server, monkeypatch):
     monkeypatch.setattr(Worker, "reload_weights", lambda *_, **__: None)
     source, decoder = server(**GPU), server()
     Worker.reload_weights(

@@ -26,6 +26,7 @@ from prompts import (
     was_notified,
 )
 from vllm.multimodal import inputs as mm
+from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request
 
 from kvpack.vllm import handshake
@@ -344,14 +345,48 @@ def test_the_same_tokens_may_still_be_another_prompt(server, prefilled, other):
 
 
 @pytest.mark.usefixtures("_no_encoder")
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
 @pytest.mark.parametrize("media", [{}, PLACEHOLDER], ids=["none", "dynamo"])
-def test_a_decoder_that_lacks_the_images_loads_them_or_fails(server, log, media):
-    source, decoder = server(), server(prefix_caching=True)
+def test_a_decoder_that_lacks_the_images_loads_them_or_fails(server, log, media, policy):
+    source, decoder = server(), server(prefix_caching=True, policy=policy)
     ticket = ticket_for(source, PENGUIN, 50, **image("a"))
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [{PENGUIN}]
     run([decoder, source], lambda: not holds(source, ticket))
     assert answers([decoder, source], send(decoder, PENGUIN, 50, ticket, **media)) == [None]
     assert "It fails, since its images are not here" in log.text
+    assert not decoder.scheduler.requests
+
+
+@pytest.mark.usefixtures("_no_encoder")
+@pytest.mark.parametrize(
+    ("media", "dropped"),
+    [({}, None), (PLACEHOLDER, None), ({}, reader.HAS_MEDIA)],
+    ids=["none", "dynamo", "bare-ticket"],
+)
+def test_its_prefix_cache_does_not_answer_from_another_image(server, media, dropped):
+    source, decoder = server(), server(prefix_caching=True)
+    for word, name in [(PENGUIN, "a"), (TOMATO, "b")]:
+        ticket = ticket_for(source, word, 200, first_token=0, **image(name))
+        ticket.pop(dropped, None)
+        request = send(decoder, word, 200, ticket, first_token=0, **media)
+        assert answers([decoder, source], request) == [{word}]
+
+
+@pytest.mark.usefixtures("_no_encoder")
+@pytest.mark.parametrize("cause", ["preemption", "refusal", "prompt logprobs"])
+def test_it_never_computes_a_prompt_without_its_images(server, cause):
+    source = server(weights={} if cause == "refusal" else None)
+    decoder, ticket = server(policy="recompute"), ticket_for(source, PENGUIN, 100, **image("a"))
+    sampling = {"prompt_logprobs": 1} if cause == "prompt logprobs" else {}
+    request = send(decoder, PENGUIN, 100, ticket, max_tokens=20, sampling=sampling, **PLACEHOLDER)
+    if cause == "preemption":
+        run([decoder, source], lambda: request.answer)
+        decoder.scheduler.reset_prefix_cache(reset_running_requests=True)
+    outputs = []
+    run([source], lambda: outputs.extend(decoder.step()) or request.is_finished())
+    assert [(each.new_token_ids, each.finish_reason) for each in outputs] == [([], FinishReason.ERROR)]
+    step(decoder)
+    assert metrics(decoder)["kvpack_refused_requests_total media"] == 1
     assert not decoder.scheduler.requests
 
 

@@ -19,6 +19,8 @@ NAMES = {
         save_kv_layer update_connector_output wait_for_save""",
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter",
     "vllm.model_executor.model_loader.base_loader": "initialize_model",
+    "vllm.v1.core.sched.scheduler:Scheduler": "update_from_output",
+    "vllm.v1.request:Request": "block_hashes cache_salt update_block_hashes",
     f"{NIXL}.pull_scheduler:NixlPullConnectorScheduler": """
         _kv_lease_duration _nixl_handshake_listener _prefill_backoff _reqs_need_save _stop_heartbeat
         use_host_buffer""",

@@ -45,7 +45,7 @@ def connect(socket: Any, host: object, port: object) -> None:
 
 
 def meet(host: str, port: int, stages: int, ranks: int, gpu_hash: str | None) -> Peer | None:
-    """None leaves the peer to vLLM. `gpu_hash` is this server's, unless it is a CPU."""
+    """None leaves a GPU without kvpack to vLLM. `gpu_hash` is this server's, unless it is a CPU."""
 
     def ask(stage: int, rank: int) -> dict[str, Any]:
         """vLLM will fetch the same payloads, but drop the hash and kvpack's field."""
@@ -59,7 +59,7 @@ def meet(host: str, port: int, stages: int, ranks: int, gpu_hash: str | None) ->
     in_gpu = "VRAM" in (first.get("region_mem_types") or ())
     # A hybrid's hash may name a backend that a CPU runs too, but only a GPU sends from its own memory.
     may_be_cpu = first["attn_backend_name"].startswith(_RECURRENT_BACKENDS) and not in_gpu
-    if first["compatibility_hash"] == gpu_hash and (is_announced(first) or not may_be_cpu):
+    if first["compatibility_hash"] == gpu_hash and not (is_announced(first) or may_be_cpu):
         return None
     if (count := _announcement(first).tensor_ranks) != ranks:
         cause = f"it has {count} ranks, and the ticket says {ranks}"

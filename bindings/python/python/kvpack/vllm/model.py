@@ -3,6 +3,7 @@
 Tensors are digested as the checkpoint gives them, before ranks divide them or anything repacks them.
 """
 
+import functools
 import hashlib
 import json
 import math
@@ -43,6 +44,7 @@ class Model:
         # Digests by name: of the adapters as last loaded, and of all that the scheduler has yet to hear of.
         self._adapters, self.news = dict[str, str](), dict[str, str]()
         self._lora_manager: Any = None
+        self.update_sizes: dict[object, float] = {}  # the tensors in each trainer's last update
 
     def digest(self) -> str:
         """Empty if the weights are unknown."""
@@ -101,8 +103,11 @@ def watch(config: Any, model_config: Any, module: Any) -> None:
     load = module.load_weights
     module.load_weights = lambda weights, *args, **kwargs: load(model.digesting(weights), *args, **kwargs)
     worker = pkgutil.resolve_name("vllm.v1.worker.gpu_worker:Worker")
-    replace_method(worker, "reload_weights", lambda *args, **kwargs: _update(1, *args, **kwargs))
+    for name, count in {"reload_weights": 1, "finish_weight_update": 0, "reset_weights": math.inf}.items():
+        if hasattr(worker, name):  # the last is from 0.32
+            replace_method(worker, name, functools.partial(_update, count))
     replace_method(worker, "update_weights", _update_by_name)
+    replace_method(worker, "sleep", _sleep)
     adapters = pkgutil.resolve_name("vllm.lora.worker_manager:WorkerLoRAManager")
     replace_method(adapters, "_load_adapter", _load_adapter)
 
@@ -114,18 +119,28 @@ def _load_adapter(stock: Any, manager: Any, lora_request: Any) -> Any:
     return adapter
 
 
+def _sleep(stock: Any, worker: Any, level: int = 1) -> Any:
+    """Level 2 discards the weights."""
+    return _update(math.inf if level > 1 else 0, stock, worker, level)
+
+
 def _update_by_name(stock: Any, worker: Any, update_info: Any) -> Any:
-    names = update_info.get("names") if isinstance(update_info, dict) else None
-    return _update(math.inf if names is None else len(names), stock, worker, update_info)
+    """From 0.34 an empty list of names stands for that trainer's last one."""
+    info, sizes = update_info if isinstance(update_info, dict) else {}, of(worker.vllm_config).update_sizes
+    if names := info.get("names"):
+        sizes[info.get("src")] = len(names)
+    count = math.inf if names is None else sizes.get(info.get("src"), math.inf)
+    return _update(count, stock, worker, update_info)
 
 
 def _update(count: float, stock: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """Of `count` tensors, a draft model's too. Some ways of updating them pass `load_weights` by."""
-    before = sum(model.updates for model in _models.values())
+    before, is_done = sum(model.updates for model in _models.values()), False
     try:
-        return stock(worker, *args, **kwargs)
+        result, is_done = stock(worker, *args, **kwargs), True
+        return result
     finally:
-        if sum(model.updates for model in _models.values()) < before + count:
+        if not is_done or sum(model.updates for model in _models.values()) < before + count:
             of(worker.vllm_config).forget_weights()
 
 

@@ -14,8 +14,8 @@ from .formats import Refusal
 # Under vLLM's logger, so that it has the server's handlers and level.
 logger = logging.getLogger("vllm.kvpack")
 
-REFUSALS = ["backend", "block_size", "compatibility", "dtype", "error", "layout", "length", "memory", "model"]
-REFUSALS += ["parallelism", "push", "state"]
+REFUSALS = ["backend", "block_size", "compatibility", "dtype", "error", "layout", "length", "media", "memory"]
+REFUSALS += ["model", "parallelism", "push", "state"]
 TICKET_FAULTS = {
     "expired": "it has already freed the blocks, after another read or at the end of the lease",
     "freed_in_read": "it freed the blocks before the read had ended",
@@ -83,6 +83,11 @@ class Report:
                 "Its prompt is computed here" if is_computed else "It fails, since its images are not here"
             )
             logger.warning(line, _as_text(address), TICKET_FAULTS[fault], outcome)
+
+    def missing_media(self) -> None:
+        self._count("refused_requests", "media")
+        if self._is_first("media"):
+            logger.error("kvpack fails a request that it would have to compute without its images")
 
     def _count(self, metric: str, *labels: str) -> None:
         if self._is_first_rank:  # every rank sees the same

@@ -2,10 +2,11 @@
 
 import functools
 from typing import Any
+from weakref import WeakSet
 
 from .. import compat, fixes
 from ..metrics import Metrics
-from ..tickets import prompt, wire
+from ..tickets import prompt, requests, wire
 from ..tickets.ledger import Ledger
 from ..tickets.orders import News
 from ..tickets.reader import HAS_MEDIA, Reader
@@ -20,10 +21,14 @@ class NixlScheduler(Metrics):
         self._manager, self._groups = manager, compat.read_groups(self._kv_cache_config)
         self._ledger = Ledger(nixl._kv_lease_duration, self._pushes)
         self._reader = Reader(nixl, manager, self._groups, self.kvpack_report, self._pushes)
+        self._requests: WeakSet[Any] = WeakSet()
         wire.serve(nixl, self._ledger)
 
     def on_new_request(self, request: Any) -> None:
-        groups = [] if self._pushes else self._groups  # a push cannot say that it left a token
+        self._requests.add(request)
+        # A push cannot say that it left a token, and a prompt's logprobs need every one.
+        is_whole = self._pushes or getattr(request.sampling_params, "prompt_logprobs", None) is not None
+        groups = [] if is_whole else self._groups
         with fixes.keeping_the_windows_start(self.connector_scheduler, groups, request):
             super().on_new_request(request)
         if request.kv_transfer_params:
@@ -38,9 +43,13 @@ class NixlScheduler(Metrics):
         is_whole = num_computed_tokens + count == request.num_tokens
         if is_whole and fixes.loses_the_windows_start(self._groups, request.num_tokens):
             count = 0
+        if not (count or self._reader.may_compute(request)):
+            return None, False
         return count, is_async and count != 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if not (num_external_tokens or request.num_computed_tokens):  # vLLM may have declined the load
+            self._reader.may_compute(request)
         count = self._reader.allocated(request, num_external_tokens)
         note = functools.partial(super().update_state_after_alloc, request, blocks, count)
         fixes.note_a_read_back(self.connector_scheduler, request, note)
@@ -62,6 +71,8 @@ class NixlScheduler(Metrics):
             save.wait()
         if self._ledger.publish(news.digests):
             self._manager.evict_blocks(set(range(self._kv_cache_config.num_blocks)))  # of the old weights
+            for request in self._requests:  # whose later blocks would build on those
+                requests.isolate(request)
         if sent := output.finished_sending:
             output.finished_sending = sent - self._ledger.keep(sent)
         if received := news.received.union(output.finished_recving or ()):

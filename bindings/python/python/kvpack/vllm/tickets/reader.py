@@ -6,11 +6,12 @@ import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakSet
 
 from ..compat import Group
 from ..handshake import TIMEOUT_SECONDS
 from ..report import Report
-from . import prompt
+from . import prompt, requests
 from .ledger import Promise, Question, push_name
 from .orders import Load, Orders
 from .wire import Channel, Reply
@@ -33,7 +34,6 @@ class _Ticket:
     since: float = field(default_factory=time.monotonic)  # it has been waiting, or reading
     promise: Promise | None = None  # while it is known to be for this prompt
     cached_tokens: int = 0
-    can_compute: bool = True
 
     def ask(self, verb: Literal["hold", "drop", "done"]) -> None:
         name = self.promise.fields["remote_request_id"] if self.promise else self.reply.question.name
@@ -50,12 +50,16 @@ class Reader:
         self._nixl, self._manager, self._groups, self._report = nixl, manager, groups, report
         self._pushes, self._orders = pushes, Orders()
         self._channels, self._tickets = dict[str, Channel](), dict[str, _Ticket]()
+        self._blind: WeakSet[Any] = WeakSet()  # requests whose images or the like only the peer was sent
 
     def claim(self, request: Any) -> None:
         fields = request.kv_transfer_params
         is_read_back = fields.get("do_remote_decode") and fields.get("remote_block_ids")
         if not ((fields.get("do_remote_prefill") or is_read_back) and fields.keys() >= _KEYS):
             return
+        is_whole = prompt.has_its_media(request) and (request.mm_features or not fields.get(HAS_MEDIA))
+        if not (is_whole or is_read_back):
+            self._note_blind(request)
         address = f"{fields['remote_host']}:{fields['remote_port']}"
         if not ((channel := self._channels.get(address)) and channel.is_open()):
             self._channels = {key: each for key, each in self._channels.items() if each.is_open()}
@@ -66,6 +70,11 @@ class Reader:
         reply = channel.ask(Question(name, os.urandom(8), "hold", is_sample))
         if reply.state != "stranger":
             self._tickets[request.request_id] = _Ticket(request, channel, reply, is_early)
+
+    def _note_blind(self, request: Any) -> None:
+        """Its hashes cannot tell its images from another request's."""
+        self._blind.add(request)
+        requests.isolate(request)
 
     def is_ready(self, request: Any) -> bool:
         """False while the request must wait for its peer."""
@@ -78,7 +87,9 @@ class Reader:
         elif state == "pending" or (not (reply.promise or ticket.promise) and (reply.is_coming or may_come)):
             return False
         elif reply.promise and not ticket.promise:
+            was_blind = request in self._blind
             self._compare(ticket, reply.promise)
+            return was_blind or request not in self._blind  # or vLLM must look in its prefix cache again
         elif not reply.promise or reply.promise != ticket.promise:
             self._drop(ticket, "expired" if state == "answered" else state)
         return True
@@ -87,11 +98,15 @@ class Reader:
         ticket.promise, request, held = promise, ticket.request, promise.contents
         own = prompt.contents(self._nixl.vllm_config, request, held.tokens)
         if own.text != held.text:
-            ticket.set(**{HAS_MEDIA: False})  # which is another prompt's
+            if prompt.has_its_media(request):  # the ticket's media are another prompt's
+                self._blind.discard(request)
             self._drop(ticket, "length" if held.tokens > request.num_prompt_tokens else "other_prompt")
         elif any(digest and digest != held.media.get(place) for place, digest in own.media.items()):
             self._drop(ticket, "other_prompt")
-        else:  # vLLM's own check of the lease would fail reads that are sound
+        else:
+            if held.media.keys() - own.media.keys():  # a router may have dropped HAS_MEDIA
+                self._note_blind(request)
+            # vLLM's own check of the lease would fail reads that are sound.
             ticket.set(**promise.fields, remote_num_tokens=held.tokens, remote_blocks_expiry_time=None)
 
     def tokens_to_load(self, request: Any, cached: int, count: int) -> int:
@@ -105,7 +120,13 @@ class Reader:
             if held <= request.num_prompt_tokens and (held == cached + count or not must_be_exact):
                 return max(0, min(count, held - cached))
             self._drop(ticket, "length")
-        return 0 if ticket.can_compute else count
+        return 0
+
+    def may_compute(self, request: Any) -> bool:
+        """Asked when a request is about to start with no load, also after a preemption. If not, it fails."""
+        if request in self._blind and requests.fail(request):
+            self._report.missing_media()
+        return request not in self._blind
 
     def allocated(self, request: Any, count: int) -> int:
         """Gives how many of those tokens come from the peer."""
@@ -175,20 +196,18 @@ class Reader:
             tables, hit = self._manager.get_block_ids(name), ticket.cached_tokens
             self._orders.to_wipe.append([tables[it.position][hit // it.block_size :] for it in self._groups])
         ticket.state = "confirmed"
-        (self._orders.received if ticket.can_compute else self._orders.failed).add(name)
+        self._orders.received.add(name)
 
     def _drop(self, ticket: _Ticket, fault: str) -> None:
         request = ticket.request
-        is_whole = bool(request.mm_features) or not request.kv_transfer_params.get(HAS_MEDIA)
         ticket.ask("drop")
         ticket.state, ticket.promise = "dropped", None
-        ticket.can_compute = is_whole and prompt.has_its_media(request)
         ticket.set(remote_block_ids=None, remote_num_tokens=None, mrope_position_delta=None)
         # From 0.35 the model's runner takes positions from the ticket as it came.
         sampling = request.sampling_params = copy.copy(request.sampling_params)
         sampling.extra_args = sampling.extra_args | {"kv_transfer_params": request.kv_transfer_params}
         self._nixl._stop_heartbeat(request.request_id)
-        self._report.unused_ticket(ticket.channel.address, fault, ticket.can_compute)
+        self._report.unused_ticket(ticket.channel.address, fault, request not in self._blind)
 
 
 def _age(moment: float) -> float:
