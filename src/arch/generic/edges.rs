@@ -1,11 +1,8 @@
 //! Moving what no patch covers, a token at a time.
 
-use std::array::from_fn;
-use std::ptr::null_mut;
-
-use crate::arch::{Area, Arrangement, Grid, Pacer, Places, Scatter, Traffic};
+use crate::arch::{Area, Arrangement, Pacer, Scatter, Traffic};
 use crate::pattern::{Direction, Pattern};
-use crate::tuning::{FEW_TOKENS, TICK_ELEMENTS};
+use crate::tuning::TICK_ELEMENTS;
 
 /// # Safety
 ///
@@ -16,18 +13,11 @@ pub unsafe fn shuffle(arrangement: Arrangement, area: &Area, mut traffic: &mut T
     let packs = direction == Direction::Pack;
     let scatter = Scatter::new(if packs { [rows, packed] } else { [packed, rows] }, size, area.channels);
     let scatter = scatter.expect("one side is rows");
-    for first in area.tokens.clone().step_by(FEW_TOKENS) {
-        let count = FEW_TOKENS.min(area.tokens.end - first);
-        let from_the_tile =
-            |row| Grid { start: null_mut(), ..area.packed }.starting_at(pattern, size, first + row, 0);
-        let in_the_tile: [_; FEW_TOKENS] = from_fn(|row| from_the_tile(row).start.addr());
-        let in_the_rows: [_; FEW_TOKENS] = from_fn(|row| row.wrapping_mul(area.rows.stride));
-        let rows =
-            Places { heads: area.rows.skip(first - area.tokens.start), offsets: &in_the_rows[..count] };
-        let packed = Places { heads: area.packed, offsets: &in_the_tile[..count] };
-        let (from, to) = if packs { (rows, packed) } else { (packed, rows) };
-        // SAFETY: the tokens are in the area.
-        unsafe { scatter.copy_all(from, to, 1, 0) };
-        traffic.tick(count * area.channels.div_ceil(TICK_ELEMENTS));
+    for (row, token) in area.tokens.clone().enumerate() {
+        let (row, packed) = (area.rows.at(row, 0), area.packed.starting_at(pattern, size, token, 0).start);
+        let (from, to) = if packs { (row, packed) } else { (packed, row) };
+        // SAFETY: the token is in the area.
+        unsafe { scatter.copy_one(from, to) };
+        traffic.tick(area.channels.div_ceil(TICK_ELEMENTS));
     }
 }

@@ -109,6 +109,27 @@ impl Scatter {
         }
     }
 
+    /// Copies one token of one head, whose lines its neighbours have brought into the cache.
+    ///
+    /// # Safety
+    ///
+    /// The token must be readable at `from`, and apart from that writable at `to`.
+    #[inline]
+    pub unsafe fn copy_one(&self, from: *mut u8, to: *mut u8) {
+        let token = Token { from, to };
+        // SAFETY: the caller vouches for the token, and each arm moves units of their size.
+        unsafe {
+            match self.unit {
+                1 => self.copy::<u8>(token, None, None),
+                2 => self.copy::<u16>(token, None, None),
+                4 => self.copy::<u32>(token, None, None),
+                8 => self.copy::<u64>(token, None, None),
+                16 => self.copy::<u128>(token, None, None),
+                unit => unreachable!("no layout keeps {unit} bytes of a row together"),
+            }
+        }
+    }
+
     /// Hands `copy` each token, and on each side the later one that it is to prefetch meanwhile.
     #[inline(never)]
     fn each(&self, order: &Order, copy: impl Fn(Token, Option<*mut u8>, Option<*mut u8>)) {
