@@ -9,6 +9,7 @@ mod host;
 mod info;
 mod memory;
 mod progress;
+mod record;
 
 use std::ffi::OsString;
 use std::{io, panic, process};
@@ -31,6 +32,8 @@ enum Command {
     Check(check::Args),
     /// Time the backends beside the speed of memory
     Bench(bench::Args),
+    /// Check, then time packing and attention on every backend and thread count, as JSON Lines
+    Record(record::Args),
 }
 
 /// Takes over the process and ends it with the program's status. The first argument is the program's name.
@@ -46,8 +49,9 @@ fn status(arguments: &[OsString], vllm: Option<&Vllm>) -> i32 {
     let command = Command::parse_from(arguments);
     let result = Host::detect().and_then(|host| match command {
         Command::Info(args) => info::run(&args, &host, vllm),
-        Command::Check(args) => check::run(&args, &host),
+        Command::Check(args) => check::run(&args, &host, &mut io::stdout()),
         Command::Bench(args) => bench::run(&args, &host, &arguments[1..]),
+        Command::Record(args) => record::run(&args, &host),
     });
     let Err(error) = result else { return 0 };
     if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {

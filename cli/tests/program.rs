@@ -80,7 +80,7 @@ fn check_passes_or_skips_every_backend_by_name() {
 #[test]
 fn a_bad_or_unexpected_backend_fails() {
     let missing = Backend::ALL.iter().find(|backend| backend.enable().is_err()).unwrap().name();
-    for command in ["info", "check", "bench"] {
+    for command in ["info", "check", "bench", "record"] {
         assert_refused("avx3", command, "KVPACK_BACKEND: unknown backend \"avx3\"");
         assert_refused(missing, command, "is not available");
     }
@@ -118,6 +118,23 @@ fn bench_records_what_it_ran_and_where() {
             ["floors", "backends"].map(|list| result[list][0]["median_ns"].as_f64().unwrap());
         assert!((result["backends"][0]["share_of"][floor].as_f64().unwrap() - floor_ns / ns).abs() < 1e-3);
     }
+}
+
+#[test]
+fn a_record_has_the_check_and_every_backend_and_thread_count() {
+    let lines = output("auto", "record --llc 0 --layers 1 --heads 1 --head-dim 32 --rounds 1");
+    let lines = Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    assert!(lines[0]["check"].as_str().unwrap().ends_with("Everything that ran passed.\n"));
+    for backend in Backend::ALL.iter().filter(|&&each| each != Backend::Scalar && each.enable().is_ok()) {
+        for case in ["pack-in-place", "pack", "attend-2", "attend-4-e4m3"] {
+            for threads in [1, std::thread::available_parallelism().unwrap().get()] {
+                let mut rows = lines.iter().filter(|row| row["case"] == case && row["threads"] == threads);
+                let has_it = |row: &Value| column(&row["backends"], "name").contains(&&backend.name().into());
+                assert!(rows.any(has_it), "{case} on {threads} threads of {backend}");
+            }
+        }
+    }
+    assert_refused("auto", "record --heads 0", "--heads");
 }
 
 #[test]

@@ -8,13 +8,26 @@ use kvpack_harness::{Case, Model, Recipe, Rounds, Workload};
 
 use crate::host::Host;
 
+const READING: &str = "\
+Lists are separated by commas. With no flags it runs every case on one thread, in about 5 GiB of memory.
+
+Each case varies one job, which packs a fused, head-major cache out of place, and its name says what changes. `attend-N`
+is decode attention with N query heads for each KV head. benches/harness/src/case.rs defines them all.
+
+The workloads `long`, `medium` and `short` move 9,216 tokens, 1,024 and one block in 28 cold layers. `warm` and `hot`
+move 3 MiB and one block again and again. `linear` is `1k`, `10k` and `100k` tokens in 2 layers.
+
+GB/s counts the request's bytes once, on the larger side. ns/token is for one layer. The spread is the range of the
+middle half of the times, over the median. A floor moves the same memory without reordering it, and a share of 1 is as
+fast. Compare the shares, since a shared machine's own speed drifts.";
+
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Lists are separated by commas. With no flags this takes a complete record.")]
+#[command(args_override_self = true, after_help = READING)]
 pub struct Args {
     /// Cases, or groups of them [default: all, or main if workloads are given]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(cases()))]
     cases: Vec<&'static [Case]>,
-    /// Workloads [default: long, medium, short and hot for a main case, long for any other]
+    /// Workloads [default: long, medium, short, warm and hot for a main case, long for any other]
     #[arg(short, long, value_delimiter = ',', value_parser = one_of(workloads()))]
     workloads: Vec<&'static [Workload]>,
     /// Packed layouts [default: vec and amx]

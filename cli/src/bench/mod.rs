@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use kvpack_harness::Bench;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::host::Host;
 use crate::progress::Progress;
@@ -17,10 +17,19 @@ pub use args::Args;
 use figures::Figures;
 
 pub fn run(args: &Args, host: &Host, arguments: &[OsString]) -> Result<()> {
-    args.backends.iter().try_for_each(|backend| backend.enable())?;
-    let date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let table: &mut dyn Write = if args.json { &mut stderr() } else { &mut stdout() };
     host.write_heading(table)?;
+    let record = measure(args, host, arguments, table)?;
+    if args.json {
+        writeln!(stdout(), "{record:#}")?;
+    }
+    Ok(())
+}
+
+/// Writes the table as it goes, and gives the record.
+pub fn measure(args: &Args, host: &Host, arguments: &[OsString], table: &mut dyn Write) -> Result<Value> {
+    args.backends.iter().try_for_each(|backend| backend.enable())?;
+    let date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     if cfg!(debug_assertions) {
         writeln!(table, "This is a debug build: use --release for figures worth keeping.\n")?;
     }
@@ -54,14 +63,11 @@ pub fn run(args: &Args, host: &Host, arguments: &[OsString]) -> Result<()> {
     }
     writeln!(table, "Every backend was verified against the reference before it was timed.")?;
 
-    if args.json {
-        let mut record = host.record();
-        record["date"] = json!(date);
-        record["arguments"] = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
-        record["last_level_bytes"] = json!(last_level_bytes);
-        record["results"] = json!(results);
-        record["skipped"] = json!(skipped);
-        writeln!(stdout(), "{record:#}")?;
-    }
-    Ok(())
+    let mut record = host.record();
+    record["date"] = json!(date);
+    record["arguments"] = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
+    record["last_level_bytes"] = json!(last_level_bytes);
+    record["results"] = json!(results);
+    record["skipped"] = json!(skipped);
+    Ok(record)
 }

@@ -5,7 +5,7 @@ mod call;
 mod scenarios;
 mod stray;
 
-use std::io::{Write, stdout};
+use std::io::Write;
 
 use anyhow::{Result, ensure};
 use kvpack::Backend;
@@ -16,7 +16,7 @@ use crate::progress::Progress;
 use scenarios::Scenario;
 use stray::Watch;
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 pub struct Args {
     /// Fail unless this backend is the selected one
     #[arg(long, value_name = "BACKEND")]
@@ -44,8 +44,7 @@ impl Tally {
     }
 }
 
-pub fn run(args: &Args, host: &Host) -> Result<()> {
-    let out = &mut stdout();
+pub fn run(args: &Args, host: &Host, out: &mut dyn Write) -> Result<()> {
     host.write_heading(out)?;
     let selected = host.selection.backend;
     if let Some(expected) = args.expect {
