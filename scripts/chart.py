@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws one of the README's charts from a machine's record: its last run of peers or of the first token."""
+"""Draws one of the README's charts from a machine's record."""
 
 import argparse
 import json
@@ -46,6 +46,25 @@ def peers(header: Row, rows: list[Row]) -> Chart:
     )
 
 
+def decoder(header: Row) -> str:
+    return f"{header['cores']} cores of {header['cpu']}, vLLM {header['vllm']}"
+
+
+def decode_step(header: Row, rows: list[Row]) -> Chart:
+    names = {"vLLM": "stock vLLM", "kvpack": "with kvpack"}
+    panels: dict[str, dict[str, float | str]] = defaultdict(dict)
+    for row in rows:
+        panels[f"{row['cache']} cache"][names[row["attention"]]] = row["long_ms"]
+    load = f"{rows[0]['requests']} requests of {rows[0]['tokens']:,} tokens"
+    return Chart(
+        f"A decode step of {load}, in milliseconds (shorter is better)",
+        decoder(header),
+        {names["vLLM"]: PEER, names["kvpack"]: OURS},
+        panels,
+        decimals=0,
+    )
+
+
 def first_token(header: Row, rows: list[Row]) -> Chart:
     floor = "the GPU alone"
     panels: dict[str, dict[str, float | str]] = defaultdict(dict)
@@ -54,25 +73,28 @@ def first_token(header: Row, rows: list[Row]) -> Chart:
         panels[f"{row['tokens']:,}-token prompt"] |= {row["servers"]: row["ms"], floor: alone}
     return Chart(
         "Time to the first token, in milliseconds (shorter is better)",
-        f"Prefill on an {header['gpu']}, decode on {header['cpu']}, vLLM {header['vllm']}",
+        f"Prefill on an {header['gpu']}, decode on {decoder(header)}",
         {row["servers"]: OURS if "kvpack" in row["servers"] else PEER for row in rows} | {floor: FLOOR},
         panels,
         decimals=0,
     )
 
 
-def last_chart(record: str) -> Chart:
+CHARTS = {"decode step": decode_step, "first token": first_token, "peers": peers}
+
+
+def last_chart(record: str, name: str) -> Chart:
     """A run is a header, which has no case or step, and then its rows."""
     runs: list[tuple[Row, list[Row]]] = []
     for line in map(json.loads, record.splitlines()):
         if not line.keys() & {"case", "step"}:
             runs.append((line, []))
-        elif runs and (line.get("case") == "peers" or line.get("step") == "first token"):
+        elif runs and name in (line.get("case"), line.get("step")):
             runs[-1][1].append(line)
     for header, rows in reversed(runs):
         if rows:
-            return (peers if "case" in rows[0] else first_token)(header, rows)
-    raise ValueError("it has no run with peers or with the first token")
+            return CHARTS[name](header, rows)
+    raise ValueError(f"it has no run of {name!r}")
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
@@ -109,11 +131,12 @@ def draw(chart: Chart) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=CHARTS, help="what to draw, from the last run that has it")
     parser.add_argument("record", type=Path, help="the JSON Lines to read, as in benches/records/")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
     try:
-        args.chart.write_text("\n".join(draw(last_chart(args.record.read_text()))))
+        args.chart.write_text("\n".join(draw(last_chart(args.record.read_text(), args.name))))
     except KeyError as error:
         parser.error(f"cannot draw {args.record}: it has no field {error}")
     except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 As `gpu-step`, a GPU prefills eight requests of 9,000 tokens for a decoder on 8 cores. As `step`, a server
 with four of the model's layers prefills eight of 4,000 for itself. Further arguments name the caches' types.
+It prints a record for benches/records, whose times are medians in milliseconds.
 """
 
 import os
@@ -15,11 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from client import answer_of, decode, post, prefill
-from first_token import CORES, alone, cpu_name, preload_tcmalloc
+from first_token import CORES, alone, milliseconds, preload_tcmalloc, record, record_the_run
 from fleet import GPU_PYTHON, Fleet, Spec, on_a_gpu
 from models import CONFIGS, random_prompt
-
-import kvpack
 
 MODEL, LENGTH = ("qwen3-0.6b", 9000) if GPU_PYTHON else ("qwen3-0.6b-in-part", 4000)
 HANDS_OFF = sys.argv[1] == "gpu-step"
@@ -77,9 +76,7 @@ def specs_of(dtype):
     decoder = Spec(
         "decode", dtype, cores=CORES, cache_mib=mib, connector="NixlConnector" * HANDS_OFF, **options
     )
-    names = ["avx512", *["amx"] * (dtype != "fp16")] if kvpack.enable_backend("amx").available else [""]
-    decoders = {"vLLM": replace(decoder, attention="off")}
-    decoders |= {f"kvpack {name}".strip(): replace(decoder, backend=name) for name in names}
+    decoders = {"vLLM": replace(decoder, attention="off"), "kvpack": decoder}
     return [on_a_gpu(dtype, cache_mib=3072, **options)] * HANDS_OFF, decoders
 
 
@@ -106,25 +103,17 @@ def measure(fleet, dtype):
             floors.append(sum_speed())
     fleet.close()
 
-    median = defaultdict(float, {key: statistics.median(each) for key, each in times.items()})
     for name in decoders:
-        reading = REQUESTS * LENGTH * token_bytes(dtype) / (median[name, "long"] - median[name, "short"])
-        cells = [
-            f"{median[name, load] * 1e3:.1f}" if median[name, load] else "" for load in (*LOADS, "prefill")
-        ]
-        cells += [
-            f"{median['vLLM', 'long'] / median[name, 'long']:.2f}",
-            f"{reading / 1e9:.1f}",
-            f"{reading / statistics.median(floors):.2f}",
-        ]
-        print("|", " | ".join([dtype, name, *cells]), "|", flush=True)
+        figures = {f"{load}_ms": milliseconds(each) for (whose, load), each in times.items() if whose == name}
+        reading = REQUESTS * LENGTH * token_bytes(dtype) / (figures["long_ms"] - figures["short_ms"]) * 1e3
+        figures["gb_per_s"] = round(reading / 1e9, 1)
+        figures["of_a_sum"] = round(reading / statistics.median(floors), 2)
+        record(step="decode step", requests=REQUESTS, tokens=LENGTH, cache=dtype, attention=name, **figures)
 
 
 def main(fleet):
     preload_tcmalloc()
-    print(f"{len(CORES)} cores of {cpu_name()}; {MODEL}. Milliseconds: median of {ROUNDS}.")
-    steps = " | ".join(f"{requests} of {length}" for requests, length in LOADS.values())
-    print(f"| cache | attention | {steps} | prefill | over vLLM | GB/s read | of a sum |")
+    record_the_run(MODEL, ROUNDS)
     for dtype in sys.argv[2:] or BYTES:
         measure(fleet, dtype)
 

@@ -1,4 +1,7 @@
-"""The time to the first token after a hand-off from a real GPU, and what the hand-off costs either server."""
+"""The time to the first token after a hand-off from a real GPU, and what the hand-off costs either server.
+
+It prints a record for benches/records, whose times are medians in milliseconds.
+"""
 
 import contextlib
 import ctypes.util
@@ -19,6 +22,9 @@ from pathlib import Path
 from client import answer_of, decode, post, prefill
 from fleet import GPU_PYTHON, Fleet, Spec, on_a_gpu
 from models import random_prompt
+from vllm import __version__ as vllm_version
+
+import kvpack
 
 MODEL, LENGTHS, ROUNDS = "qwen3-0.6b", (130, 2000, 9000), 5
 OPTIONS = {"model": MODEL, "max_tokens": 9216, "is_timed": True}
@@ -34,7 +40,7 @@ MODES = {
     "stock vLLM over TCP": OVER_TCP | {"kvpack": "off"},
     "kvpack over TCP": OVER_TCP | {"settings": (("kvpack_same_host", False),)},
 }
-COLUMNS = "the GPU alone | prefill | decode | first token | a later token | usual gap | longest gap"
+FIGURES = "gpu_alone_ms", "prefill_ms", "decode_ms", "ms", "later_token_ms", "usual_gap_ms", "longest_gap_ms"
 
 
 def preload_tcmalloc():
@@ -44,7 +50,18 @@ def preload_tcmalloc():
 
 
 def milliseconds(seconds):
-    return f"{statistics.median(seconds) * 1e3:.0f} ({min(seconds) * 1e3:.0f})"
+    return round(statistics.median(seconds) * 1e3, 1)
+
+
+def record(**fields):
+    print(json.dumps(fields, separators=(",", ":")), flush=True)
+
+
+def record_the_run(model, rounds):
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else None
+    releases = {"vllm": vllm_version.partition("+")[0], "kvpack": kvpack.__version__}
+    record(cpu=cpu_name(), cores=len(CORES), gpu=gpu, **releases, model=model, rounds=rounds)
 
 
 def cpu_name():
@@ -164,14 +181,14 @@ def main(fleet):
         for name, mode in MODES.items()
     )
     servers = iter(fleet(*itertools.chain(*specs)))
-    pairs, firsts = {name: (next(servers), next(servers)) for name in MODES}, []
+    pairs, firsts = {name: (next(servers), next(servers)) for name in MODES}, {}
     records, loads, disagreements = defaultdict(list), defaultdict(list), []
     for seed in range(1 + ROUNDS):  # the first is not counted
         answers = []
         for name, pair in pairs.items():
             print(f"round {seed} of {ROUNDS}, {name}", file=sys.stderr)
             with alone(pair, pairs):
-                firsts += [] if seed else [f"{name} {the_very_first(*pair) * 1e3:.0f}"]
+                firsts[name] = firsts.get(name) or the_very_first(*pair)
                 own, figures = measure(*pair, seed)
                 loads[name] += [under_load(*pair)] if "one host" in name and seed % 2 else []
             answers.append(own)
@@ -180,17 +197,17 @@ def main(fleet):
         if any(each != answers[0] for each in answers):
             disagreements.append(answers)
 
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    gpu = subprocess.check_output(query, text=True).splitlines()[0] if GPU_PYTHON else "A stand-in for a GPU"
-    print(f"{gpu}; {len(CORES)} cores of {cpu_name()}. Milliseconds: median (least) of {ROUNDS}.")
-    print(f"| tokens | servers | {COLUMNS} |")
+    record_the_run(MODEL, ROUNDS)
     for length, name in itertools.product(LENGTHS, pairs):
-        columns = (milliseconds(each) for each in zip(*records[length, name], strict=True))
-        print("|", " | ".join([str(length), name, *columns]), "|")
-    print(f"The very first hand-off, of {LENGTHS[-1]} tokens and with the handshake: {'; '.join(firsts)}.")
+        medians = map(milliseconds, zip(*records[length, name], strict=True))
+        record(step="first token", tokens=length, servers=name, **dict(zip(FIGURES, medians, strict=True)))
+    for name, seconds in firsts.items():
+        record(step="with the handshake", tokens=LENGTHS[-1], servers=name, ms=milliseconds([seconds]))
     for name in filter(loads.get, pairs):
-        without, handing_off = map(milliseconds, zip(*loads[name], strict=True))
-        print(f"{LOAD} prompts of {LOAD_TOKENS}, {name}: {without} alone, {handing_off} with tickets.")
+        alone_ms, ms = map(milliseconds, zip(*loads[name], strict=True))
+        record(
+            step=f"{LOAD} prefills at once", tokens=LOAD_TOKENS, servers=name, gpu_alone_ms=alone_ms, ms=ms
+        )
 
     if disagreements:
         sys.exit(f"the decoders disagree: {disagreements}")

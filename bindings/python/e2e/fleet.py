@@ -65,7 +65,6 @@ class Spec:
     store: str = ""  # one of STORES
     store_layout: str = "plain"
     attention: str = "on"  # KVPACK_VLLM_ATTENTION, which the stand-in also obeys in a stock decoder
-    backend: str = ""  # KVPACK_BACKEND
     is_eager: bool = True
     is_contained: bool = False  # in the namespaces of `docker run --ipc=host --network=host`
     is_timed: bool = False  # it then keeps the threads and the cores that it would have on a host of its own
@@ -136,7 +135,6 @@ class Spec:
             "KVPACK_VLLM": self.kvpack,
             # A prefill server's sums must be those of the stand-in for a GPU, even for one token.
             "KVPACK_VLLM_ATTENTION": self.attention if self.role == "decode" else "off",
-            **({"KVPACK_BACKEND": self.backend} if self.backend else {}),
             "STAND_IN_LAYOUT": self.emulate,
             "STAND_IN_HOST_BUFFER": self.sends,
             **(on_a_cpu if self.device == "cpu" else {}),

@@ -50,7 +50,10 @@ def tools(tmp_path):
     return tmp_path / "bin"
 
 
-def test_the_first_deployment(fleet, tools, tmp_path_factory):
+@pytest.mark.parametrize(
+    ("connector", "way"), [("NixlConnector", "shared_memory"), ("NixlPushConnector", "nixl_push")]
+)
+def test_the_first_deployment(fleet, tools, tmp_path_factory, connector, way):
     fleet.close()
     folder, servers = tmp_path_factory.mktemp, {}
     with contextlib.ExitStack() as stack:
@@ -59,7 +62,8 @@ def test_the_first_deployment(fleet, tools, tmp_path_factory):
             (PREFILL, Spec("prefill", "bf16", emulate="plain", sends="plain"), 5600),
             (DECODE, Spec("decode", "bf16"), 5601),
         ]:
-            servers[spec.role] = Line(line, tools, spec, folder(spec.role), side_channel)
+            command = line.replace("NixlConnector", connector)
+            servers[spec.role] = Line(command, tools, spec, folder(spec.role), side_channel)
             stack.callback(servers[spec.role].stop)
         for server in servers.values():
             server.wait_until_ready()
@@ -70,13 +74,17 @@ def test_the_first_deployment(fleet, tools, tmp_path_factory):
         stack.callback(router.stop)
         router.wait_until_ready()
 
-        reply = json.loads(subprocess.check_output(["sh", "-c", REQUEST]))
-        assert reply["choices"][0]["text"] == re.search(r'"text": "(.*?)"', SECTION)[1]
         decoder = servers["decode"]
-        decoder.wait_until(lambda: decoder.metric("kvpack_converted_requests_total") == 1)
+        for count in (1, 2, 3):  # after the first reply, the router sends a push to both servers at once
+            reply = json.loads(subprocess.check_output(["sh", "-c", REQUEST]))
+            assert reply["choices"][0]["text"] == re.search(r'"text": "(.*?)"', SECTION)[1]
+            decoder.wait_for_metric(count, "kvpack_peer_requests_total", way=way)
+        loaded = 3 * reply["usage"]["prompt_tokens"]
+        decoder.wait_for_metric(loaded, "prompt_tokens_by_source_total", source="external_kv_transfer")
+        assert decoder.metric("prompt_tokens_by_source_total", source="local_compute") == 0
 
     assert len(LOG_LINES) == 6
-    for role, line in LOG_LINES:
+    for role, line in LOG_LINES if way == "shared_memory" else ():
         # What depends on the machine and the releases.
         pattern = re.sub(r"\d+(\\\.\d+)+|VERSION|amx|avx512|direct|pinned", ".+", re.escape(line))
         assert re.search(pattern, servers[role].log), line
