@@ -30,7 +30,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-const PAGES: [&str; 2] = ["layouts", "recipes"];
+const PAGES: [&str; 2] = ["layouts", "rust"];
 
 /// rustdoc copies no files, so pictures go inline, and links lead to the pages' modules.
 fn for_rustdoc(page: &str) -> std::io::Result<String> {

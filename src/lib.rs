@@ -18,7 +18,7 @@
 //!
 //! Everything is checked before the first write: after an [`Error`] the cache is unchanged.
 //!
-//! The [recipes](guide::recipes) have a short program for each situation, and [layouts](guide::layouts) gives the
+//! The [guide](guide::rust) has a short program for each situation, and [layouts](guide::layouts) gives the
 //! exact order of the bytes.
 
 // Each module may use only those above it, and `error`, which names the public enums.
@@ -68,14 +68,14 @@ pub mod offload {
     pub use crate::request::{Move, Moves};
 }
 
-/// The manual's pages on layouts and recipes.
+/// The manual's pages on layouts and on Rust.
 #[cfg(all(doc, not(doctest)))]
 pub mod guide {
     #[doc = include_str!(concat!(env!("OUT_DIR"), "/layouts.md"))]
     pub mod layouts {}
 
-    #[doc = include_str!(concat!(env!("OUT_DIR"), "/recipes.md"))]
-    pub mod recipes {}
+    #[doc = include_str!(concat!(env!("OUT_DIR"), "/rust.md"))]
+    pub mod rust {}
 }
 
 #[cfg(doctest)]
@@ -83,12 +83,8 @@ pub mod guide {
 struct Layouts;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/recipes.md")]
+#[doc = include_str!("../docs/rust.md")]
 struct Recipes;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/attention.md")]
-struct AttentionPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -22,13 +22,23 @@ pub use memory::Allocator;
 
 /// Shows, checks and times kvpack's backends on this machine.
 ///
-/// KVPACK_BACKEND forces the selected backend, as it does in the library.
+/// Each command asks Linux for AMX, and so selects the backend that an engine with that permission would get, unless
+/// KVPACK_BACKEND forces another. The exit status is 2 for a bad flag, and 1 for any other error.
 #[derive(Debug, Parser)]
 #[command(name = "kvpack", version)]
 enum Command {
     /// Show the CPU, its backends, and the layouts that vLLM reads on it
+    ///
+    /// Scripts can match the line `selected: NAME`, or read `.selected.backend` from the JSON. From Python, a line that
+    /// starts with `vLLM:` says whether the installed release `is supported`, `is not supported` or is `not installed`.
+    /// In the JSON, `.vllm.support` has `installed`, `supported` and `releases`.
     Info(info::Args),
     /// Compare every backend that runs here with the reference
+    ///
+    /// Thousands of conversions run between guard pages, and every byte is compared with a model of the layouts that
+    /// shares no code with the library. They cover every layout, cast and benchmark case, both kinds of store,
+    /// prefetching, misaligned buffers and threads. Attention is compared with its definition in f64, and must be right
+    /// on a real cache only once that is packed. A backend that cannot run is named as skipped.
     Check(check::Args),
     /// Time the backends beside the speed of memory
     Bench(bench::Args),

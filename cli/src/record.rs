@@ -13,7 +13,7 @@ use crate::{Command, bench, check};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Further flags for each run of `bench`, such as --block-size 128
+    /// Further flags for each run of `bench`, such as --block-size 128. A list adds to the run's own
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     flags: Vec<OsString>,
 }

@@ -1,8 +1,9 @@
 // The kernels of the `amx` backend. Each moves one patch: 32 tokens x 32 channels of 16-bit elements.
 //
 // Tiles gather rows that lie a stride apart into a dense stage, and scatter them from it. Tiles only
-// load and store, so every bit pattern survives. The lanes are shuffled by the generator's networks,
-// which read or write the packed side directly where that is dense already.
+// load and store, since multiplying by the identity would flush denormals and spread NaNs. The lanes are
+// shuffled by the generator's networks, which read or write the packed side directly where that is dense
+// already. Casts, streaming stores, and other sizes and layouts use the `avx512` backend's kernels.
 //
 // Strides are in bytes. Source and destination need no alignment, and never overlap unless a copy is
 // onto itself. Every kernel must run between kvpack_amx_enter and kvpack_amx_leave.

@@ -1,4 +1,7 @@
 //! A contest of about a millisecond between two backends, on data that fits the second-level cache.
+//!
+//! It packs in place, packs out of place and unpacks, in `vec` and in `amx`. The challenger must write the same bytes,
+//! and win all six.
 
 use std::ptr;
 use std::time::{Duration, Instant};

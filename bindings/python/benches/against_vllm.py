@@ -4,7 +4,17 @@ Run it in the environment of `scripts/install-vllm`, with the allocator that vLL
 
     LD_PRELOAD=libtcmalloc_minimal.so.4 python bindings/python/benches/against_vllm.py
 
-docs/cli.md says how to set up libxsmm and the native loops, which are otherwise skipped.
+Entrants take turns on one thread, each in its fastest variant, and must first write kvpack's bytes. vLLM's
+attention is timed without its scheduler. libxsmm and the native loops are skipped unless they are built.
+conda-forge's libxsmm 2 needs glibc 2.38, so on an older system run Python through its loader:
+
+    cargo build --release -p kvpack-peers -p kvpack-c
+    micromamba create -y -p target/xsmm -c conda-forge libxsmm=2.0 sysroot_linux-64=2.39
+    glibc=target/xsmm/x86_64-conda-linux-gnu/sysroot/lib64
+    $glibc/ld-linux-x86-64.so.2 --library-path $glibc --preload libtcmalloc_minimal.so.4 "$(which python)" \\
+        bindings/python/benches/against_vllm.py --libxsmm target/xsmm/lib/libxsmm.so.2 --json > run.json
+    jq -c 'del(.rows), .rows[]' run.json >> record.jsonl
+    scripts/chart.py peers record.jsonl chart.svg
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""The sweep: random jobs on real models' shapes, through Rust, C and Python, each beside a plain loop."""
+"""The sweep: random jobs on real models' shapes, through Rust, C and Python, each beside a plain loop.
+
+Twelve fixed jobs are followed by random ones of 1 to 100,000 tokens, named by feature, model, layout, block
+size and tokens. The loop reads tables of offsets, and uses `memcpy` where bytes keep their order. All must
+write its bytes. A turn is one call for all layers, on fresh blocks or slots of a cache that outgrows the
+CPU's. The default run takes about two minutes and 5 GiB, and ends with the ten worst jobs.
+"""
 
 import argparse
 import ctypes

@@ -19,7 +19,10 @@ move 3 MiB and one block again and again. `linear` is `1k`, `10k` and `100k` tok
 
 GB/s counts the request's bytes once, on the larger side. ns/token is for one layer. The spread is the range of the
 middle half of the times, over the median. A floor moves the same memory without reordering it, and a share of 1 is as
-fast. Compare the shares, since a shared machine's own speed drifts.";
+fast. Compare the shares, since a shared machine's own speed drifts.
+
+The JSON has the `machine`, `build`, `date`, `arguments`, `selected` backend, all `backends`, what was `skipped`, and the
+`results`. Each result lists its `floors`, with the `loop` that won, and its `backends`, with their `share_of` each.";
 
 #[derive(Debug, clap::Args)]
 #[command(args_override_self = true, after_help = READING)]

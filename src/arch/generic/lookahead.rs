@@ -1,4 +1,6 @@
 //! Attention's prefetching. While a product reads one matrix, it asks for a later one at the same pace.
+//!
+//! Intel's CPUs are asked for two or four sections side by side, and AMD's for one, with each line asked for twice.
 
 use std::iter::Chain;
 

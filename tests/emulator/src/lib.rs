@@ -3,7 +3,11 @@
 //! Loading this library installs a `SIGILL` handler that decodes the instruction, carries it out on
 //! per-thread shadow registers, and resumes. What real hardware would refuse, and what the emulator
 //! does not know, aborts the process with a message. Memory is accessed in place, so guard pages
-//! still fault.
+//! still fault. It also stands in for Linux's permission. Only a build by `scripts/emulated` accepts it.
+//!
+//! To teach it an instruction, add the mnemonic to a table in `avx512`. Its tests provoke each abort, and
+//! compare every vector instruction that has an AVX2 form with the CPU's own result. A virtual machine
+//! that enables AMX's state but hides the palette does not trap, so there `amx` is skipped.
 #![cfg(all(target_arch = "x86_64", target_os = "linux"))]
 
 mod avx512;

@@ -27,10 +27,12 @@ from prompts import (
 )
 from vllm.multimodal import inputs as mm
 from vllm.v1.engine import FinishReason
+from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
 from kvpack.vllm import handshake
 from kvpack.vllm.tickets import ledger, reader, wire
+from kvpack.vllm.tickets import requests as control
 
 GROUPS = {"dense": [Full()], "window": [Window(), Full()], "mamba": [Full(), State()]}
 
@@ -388,6 +390,16 @@ def test_it_never_computes_a_prompt_without_its_images(server, cause):
     step(decoder)
     assert metrics(decoder)["kvpack_refused_requests_total media"] == 1
     assert not decoder.scheduler.requests
+
+
+@pytest.mark.skipif(not hasattr(LogprobsLists, "gather_requests"), reason="vLLM packs logprobs from 0.36")
+def test_a_failed_request_has_its_place_among_a_steps_logprobs(server):
+    decoder = server()
+    control.fail(send(decoder, PENGUIN, 100))
+    packed = LogprobsLists(*torch.zeros(3, 1, 1).numpy()).gather_requests([(0, 0, 1)], 1)
+    batch = SimpleNamespace(outputs=["another request's"], packed_logprobs=packed)
+    control._end_the_failing(lambda _: {0: batch}, decoder.scheduler)
+    assert [len(packed.slice_request(index).logprobs) for index in range(len(batch.outputs))] == [1, 0]
 
 
 @pytest.mark.usefixtures("_no_encoder")

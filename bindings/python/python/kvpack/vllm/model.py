@@ -145,7 +145,7 @@ def _update(count: float, stock: Any, worker: Any, *args: Any, **kwargs: Any) ->
 
 
 def _digest(tensor: Any) -> bytes:
-    """Of every byte. Summing short runs first makes it as fast as memory."""
+    """Of every byte. Summing short runs first is as fast as memory, but misses an exchange within a run."""
     flat = tensor.detach().contiguous().flatten().view(torch.uint8)
     flat = flat.clone() if flat.storage_offset() % 8 else flat
     whole = len(flat) - len(flat) % (8 * _RUN_WORDS)

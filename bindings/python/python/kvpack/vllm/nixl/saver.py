@@ -1,7 +1,9 @@
 """Copies a step's blocks to the host buffer, some layers at a time, while the device computes the next.
 
 A thread with a stream of its own makes the copies, in order, so that the worker can go on to its next step.
-A ticket goes out only after the scheduler has waited for its step's `Save`.
+A ticket goes out only after the scheduler has waited for its step's `Save`. The next step may
+meanwhile overwrite a block that is being copied, but any request that needs such a block saves it again.
+Few copies are made, because each takes Python's lock from the worker.
 """
 
 from collections import defaultdict

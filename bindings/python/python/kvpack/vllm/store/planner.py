@@ -3,6 +3,9 @@
 A connector does not say which blocks it saves, or when it has read them. vLLM lets it save any computed block
 of a request, and has it delay the freeing of the request if it must. So a block enters the mirror when it is
 loaded or computed, and stays until its request is freed, even if a window or a preemption has dropped it.
+
+Loaded tokens are packed when their load has ended. Other tokens are unpacked before a save: in a prompt every
+token so far, and in decoding each block when it is full. A freed block's pages go back to Linux.
 """
 
 from collections import defaultdict

@@ -33,7 +33,10 @@ def _end_the_failing(stock: Any, scheduler: Any, *args: Any, **kwargs: Any) -> A
     outputs = stock(scheduler, *args, **kwargs)
     for request in ended:
         error = EngineCoreOutput(request.request_id, new_token_ids=[], finish_reason=FinishReason.ERROR)
-        outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(error)
+        batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
+        batch.outputs.append(error)
+        if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # from 0.36, a start for each
+            packed.cu_num_generated_tokens.append(len(packed.logprobs))
     return outputs
 
 

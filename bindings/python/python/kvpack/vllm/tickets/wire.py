@@ -2,6 +2,9 @@
 
 vLLM's listener answers `(GET_META_MSG, stage, rank)` by looking the last two up. kvpack gives it a table
 that also has the stage "kvpack". That would kill a stock listener, so a decoder first asks for the handshake.
+
+vLLM must not hear that a read has ended until it is confirmed, or that blocks can be freed while anyone reads
+them. A decoder's `done` therefore takes the place of NIXL's notice, which vLLM expects once for each ticket.
 """
 
 import itertools
