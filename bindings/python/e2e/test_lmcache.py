@@ -38,7 +38,10 @@ def test_one_stores_and_the_other_loads(servers, order):
     assert answer_of(decode(first, PROMPT, None, salt)).text.startswith("pineapple")
     answer = load(second, salt)
     assert answer.text.startswith("pineapple")
-    assert answer == load(first, salt)
+    # Both compute the first token with vLLM's attention. For the later ones, the CPU's sums in another order.
+    expected = load(first, salt)
+    assert (answer.text, answer.logprobs[0]) == (expected.text, expected.logprobs[0])
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.05)
     assert "pineapple" not in load(servers[2], salt).text
 
 

@@ -6,6 +6,7 @@
 
 llama.cpp keeps a Llama model's rotary channels interleaved, and transformers keeps them in halves. The
 shapes are the same, so without the reordering the server takes the cache and answers garbage.
+It knows slot files of version 2, as in build 9222, and of version 4, as in commit f5e6915c2.
 """
 
 import argparse
