@@ -118,3 +118,17 @@ def test_every_sample_reads_a_fresh_ticket(pairs):
     for _ in range(12):
         assert answer(server, tokens, prefill(source, tokens), n=4, temperature=0.01) == ["penguin"] * 4
     assert (server.metric("kvpack_unused_tickets_total"), source.log.count("ERROR")) == (unused, errors)
+
+
+@pytest.mark.usefixtures("_alone")
+def test_a_prompt_whose_images_only_the_peer_has_is_never_computed(fleet):
+    source, server = fleet(SOURCE, DECODER)
+    tokens = prompt(100, "penguin")
+
+    def ticket():
+        return prefill(source, tokens) | {"kvpack_has_media": True}
+
+    assert answer(server, tokens, ticket() | {"remote_request_id": "freed"}, logprobs=1) is None
+    assert answer(server, tokens, ticket(), prompt_logprobs=1, max_tokens=1) is None
+    assert answer(server, tokens, ticket()) == ["penguin"]
+    server.wait_for_metric(2, "kvpack_refused_requests_total", reason="media")
