@@ -9,9 +9,10 @@ from fleet import Spec
 from lmcache_server import lmcache_server
 
 GPU = Spec("prefill", "bf16", "strict", emulate="plain", store="lmcache", connector="")
-CPU = Spec("decode", "bf16", "strict", store="lmcache")
+# It has the GPU's attention, so that their answers are equal.
+CPU = Spec("decode", "bf16", "strict", store="lmcache", attention="off")
 NATIVE, NIXL_ONLY = (
-    replace(CPU, store_layout="native", connector=""),
+    replace(CPU, store_layout="native", connector="", attention="on"),
     replace(GPU, store="", connector=CPU.connector),
 )
 PROMPT = prompt(300)
@@ -38,10 +39,7 @@ def test_one_stores_and_the_other_loads(servers, order):
     assert answer_of(decode(first, PROMPT, None, salt)).text.startswith("pineapple")
     answer = load(second, salt)
     assert answer.text.startswith("pineapple")
-    # Both compute the first token with vLLM's attention. For the later ones, the CPU's sums in another order.
-    expected = load(first, salt)
-    assert (answer.text, answer.logprobs[0]) == (expected.text, expected.logprobs[0])
-    assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.05)
+    assert answer == load(first, salt)
     assert "pineapple" not in load(servers[2], salt).text
 
 

@@ -78,6 +78,7 @@ def test_the_first_deployment(fleet, tools, tmp_path_factory, connector, way):
         for count in (1, 2, 3):  # after the first reply, the router sends a push to both servers at once
             reply = json.loads(subprocess.check_output(["sh", "-c", REQUEST]))
             assert reply["choices"][0]["text"] == re.search(r'"text": "(.*?)"', SECTION)[1]
+            decoder.wait_for_metric(count, "kvpack_converted_requests_total")
             decoder.wait_for_metric(count, "kvpack_peer_requests_total", way=way)
         loaded = 3 * reply["usage"]["prompt_tokens"]
         decoder.wait_for_metric(loaded, "prompt_tokens_by_source_total", source="external_kv_transfer")

@@ -141,8 +141,9 @@ def test_a_cpus_scales_are_converted_on_the_way_to_a_gpu(node):
         assert [layer[:, head].view(FP8["fp8"]).float().unique().tolist() for head in (0, 1)] == [[4], [2]]
 
 
-def test_gpus_with_unlike_scales_are_refused(node, log):
-    source = node(**FP8_GPU, scales=(0.25,))
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
+def test_gpus_with_unlike_scales_are_refused(node, log, backend):
+    source = node(backend=backend, kv_cache_dtype="fp8", scales=(0.25,))
     assert node(**FP8_GPU).decode(97, source.prefill(97, lambda *_: None), source) is None
     assert "between GPUs nothing is converted" in log.text
 
