@@ -115,3 +115,9 @@ def metrics(node):
         for family in registry.collect()
         for sample in family.samples
     }
+
+
+def unused(decoder):
+    prefix = "kvpack_unused_tickets_total "
+    counts = metrics(decoder).items()
+    return {name.removeprefix(prefix): n for name, n in counts if name.startswith(prefix) and n}
