@@ -1,4 +1,4 @@
-//! Whole programs as users write them. Most mark one element, and check where it lands.
+//! Whole programs as users write them, beside those of docs/rust.md. Most mark one element, and check where it lands.
 
 use kvpack::half::{bf16, f16};
 use kvpack::*;
@@ -110,19 +110,6 @@ fn change_the_block_size() -> Result<()> {
 }
 
 #[test]
-fn change_the_block_size_in_place() -> Result<()> {
-    let shape = Shape { blocks: 8, heads: 2, block_size: 64, key_dim: 64, value_dim: 64 };
-    let small = Format::fused(DType::F16, Shape { blocks: 32, block_size: 16, ..shape }, Order::HeadMajor)?;
-    let large = Format::fused(DType::F16, shape, Order::HeadMajor)?.with_layout(Layout::Vec)?;
-    let mut cache = vec![0u16; large.elements()];
-    cache[2 * 16 * 128] = 7; // the start of the second small block: token 16
-
-    Plan::builder(small, large).build()?.run_in_place(&mut cache, &[0])?;
-    assert_eq!(cache[16], 7);
-    Ok(())
-}
-
-#[test]
 fn move_a_range_of_heads() -> Result<()> {
     let shape = Shape { blocks: 1, heads: 8, block_size: 64, key_dim: 64, value_dim: 64 };
     let shard = Format::fused(DType::Bf16, Shape { heads: 4, ..shape }, Order::HeadMajor)?;
@@ -166,20 +153,6 @@ fn write_tokens_by_slot() -> Result<()> {
     let plan = Plan::builder(batch, engine).build()?;
     plan.run((&keys, &values), &mut cache, Request::slots(&[2, -1, 0, 2]))?;
     assert_eq!(cache[..3], [3.0, 0.0, 4.0]);
-    Ok(())
-}
-
-#[test]
-fn a_chunk_that_starts_inside_a_block() -> Result<()> {
-    let chunk = Format::fused(DType::Bf16, Shape::unpaged(50, 1, 64), Order::TokenMajor)?;
-    let shape = Shape { blocks: 2, heads: 1, block_size: 64, key_dim: 64, value_dim: 64 };
-    let engine = Format::fused(DType::Bf16, shape, Order::HeadMajor)?.with_layout(Layout::Vec)?;
-    let (received, mut cache) = (vec![7u16; chunk.elements()], vec![9u16; engine.elements()]);
-
-    let source_slots: Vec<i64> = (-40..50).collect(); // block 0 already has 40 tokens
-    let request = Request::between(Tokens::slots(&source_slots), Tokens::blocks(&[0, 1]));
-    Plan::builder(chunk, engine).build()?.run(&received, &mut cache, request)?;
-    assert_eq!((&cache[39..41], &cache[64 * 128..][25..27]), (&[9, 7][..], &[7, 0][..]));
     Ok(())
 }
 
@@ -267,18 +240,6 @@ fn from_8_bits_to_8_bits() -> Result<()> {
     let plan = Plan::builder(format(DType::F8E4M3)?, format(DType::F8E4M3Fnuz)?).cast(cast).build()?;
     plan.run_in_place(&mut token, &[0])?;
     assert_eq!(token, [0x7e, 0x78]); // the same codes, which now mean 224 and 128
-    Ok(())
-}
-
-#[test]
-fn rotary_order() -> Result<()> {
-    let format = Format::fused(DType::F16, Shape::unpaged(1, 1, 8), Order::TokenMajor)?;
-    let mut token: Vec<u16> = (0..16).collect();
-
-    // Only the first six channels rotate. `None` is for all of them.
-    let plan = Plan::builder(format, format).rotary(Rotary::ToInterleaved, Some(6)).build()?;
-    plan.run_in_place(&mut token, &[0])?;
-    assert_eq!(token[..8], [0, 3, 1, 4, 2, 5, 6, 7]);
     Ok(())
 }
 
@@ -390,5 +351,24 @@ fn the_formula_holds_on_a_fused_tile() -> Result<()> {
         assert!((0..8).all(|channel| keys[offset(token, channel, 8)] == row[channel]));
         assert!((0..16).all(|channel| values[offset(channel, token, 32)] == row[8 + channel]));
     }
+    Ok(())
+}
+
+#[test]
+fn attention_on_your_threads() -> Result<()> {
+    let shape = Shape { blocks: 16, heads: 8, block_size: 64, key_dim: 128, value_dim: 128 };
+    let format = Format::fused(DType::Bf16, shape, Order::HeadMajor)?.with_layout(Layout::Amx)?;
+    let attention = Attention::builder(format, 32, DType::Bf16).build()?; // once, for 32 query heads
+
+    let cache = vec![bf16::ONE; format.elements()];
+    let (query, mut output) = (vec![bf16::ZERO; 2 * 32 * 128], vec![bf16::ZERO; 2 * 32 * 128]);
+    // Two requests, of 130 tokens and of 70. Their newest tokens are already in the cache.
+    let batch = Batch::new(&[7, 2, 11, 0, 4, -1], &[130, 70]);
+    attention.run(&query, &cache, batch, &mut output)?;
+
+    // Or on your own threads.
+    let pieces = attention.job(&query, &cache, batch, &mut output)?.split(4);
+    std::thread::scope(|scope| pieces.into_iter().for_each(|piece| _ = scope.spawn(|| piece.run())));
+    assert_eq!(output[0], bf16::ONE);
     Ok(())
 }
